@@ -1,0 +1,25 @@
+"""litekiln's exceptions. Each also derives from the built-in that a caller would expect."""
+
+
+class LitekilnError(Exception):
+    """The base of every error that litekiln raises."""
+
+
+class InvalidArgumentError(LitekilnError, ValueError):
+    """A bad option, axis, layout or name."""
+
+
+class LayerValidationError(LitekilnError, ValueError):
+    """An operator's operands, options or shapes disagree with each other."""
+
+
+class UnsupportedError(LitekilnError, NotImplementedError):
+    """A valid operator that litekiln does not take. The message is the reason."""
+
+
+class BackendUnavailableError(LitekilnError, RuntimeError):
+    """A back end cannot start on this machine."""
+
+
+class ExecutionError(LitekilnError, RuntimeError):
+    """An inference failed, such as on an index that is out of range."""

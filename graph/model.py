@@ -1,0 +1,59 @@
+"""A model as TfLite describes it: tensors, and operators that name them by index."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from litekiln.graph.tensor import Array, Shape, TensorInfo
+
+ABSENT = -1  # the index of an optional input that is left out
+
+
+@dataclass(frozen=True, eq=False)
+class SparseLevel:
+    """One level of a sparse tensor: dense with `size` entries, or compressed rows."""
+
+    size: int = 0
+    segments: Array | None = None
+    indices: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Sparsity:
+    traversal_order: tuple[int, ...]
+    block_map: tuple[int, ...]
+    levels: tuple[SparseLevel, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    info: TensorInfo
+    data: Array | None = None  # a constant's values; flat if the tensor is sparse
+    is_variable: bool = False
+    signature: Shape | None = None  # the shape with -1 on each free axis
+    sparsity: Sparsity | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    code: str  # a builtin's name in the schema, such as "CONV_2D", or a custom operator's name
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)  # see `graph.options`
+    version: int = 1
+    intermediates: tuple[int, ...] = ()
+    is_custom: bool = False
+
+
+@dataclass(eq=False)
+class Graph:
+    """One subgraph, with its operators in an order in which they can run."""
+
+    tensors: list[Tensor] = field(default_factory=list)
+    operators: list[Operator] = field(default_factory=list)
+    inputs: list[int] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
+    name: str = "main"
