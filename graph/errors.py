@@ -23,3 +23,7 @@ class BackendUnavailableError(LitekilnError, RuntimeError):
 
 class ExecutionError(LitekilnError, RuntimeError):
     """An inference failed, such as on an index that is out of range."""
+
+
+class ParseError(LitekilnError, ValueError):
+    """A model file is malformed, or uses something that its parser lacks."""

@@ -57,3 +57,21 @@ class Graph:
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     name: str = "main"
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """A named entry point: a subgraph, and its input and output tensors by name."""
+
+    key: str
+    subgraph: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+
+@dataclass(eq=False)
+class Model:
+    subgraphs: list[Graph]  # the first is the one that `Interpreter.invoke` runs
+    signatures: list[Signature] = field(default_factory=list)
+    description: str = "litekiln"
+    metadata: dict[str, bytes] = field(default_factory=dict)

@@ -1,0 +1,64 @@
+"""Operator options to and from the objects of LiteRT's generated schema."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ai_edge_litert import schema_py_generated as schema
+
+from litekiln.graph.errors import UnsupportedError
+from litekiln.graph.model import Operator
+from litekiln.graph.options import (
+    OPERATORS,
+    RAW,
+    Options,
+    decode_custom_options,
+    encode_custom_options,
+    layout_of,
+)
+
+_RAW_ATTRIBUTES = ("builtinOptionsType", "builtinOptions", "builtinOptions2Type", "builtinOptions2")
+
+
+def _camel_case(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(word.capitalize() for word in rest)
+
+
+def read_options(code: str, is_custom: bool, stored: Any) -> Options:
+    """The options of a schema operator. What the table does not understand is kept under `RAW`."""
+    if is_custom:
+        data = b"" if stored.customOptions is None else bytes(stored.customOptions)
+        try:
+            return decode_custom_options(code, data)
+        except UnsupportedError:
+            return {RAW: data}
+    raw = {RAW: tuple(getattr(stored, name) for name in _RAW_ATTRIBUTES)}
+    if code not in OPERATORS:
+        return raw if stored.builtinOptions or stored.builtinOptions2 else {}
+    layout = layout_of(code)
+    table = stored.builtinOptions if type(stored.builtinOptions).__name__ == f"{layout.table}T" else None
+    try:
+        return {
+            field.name: field.from_file(getattr(table, _camel_case(field.name), None))
+            for field in layout.fields
+        }
+    except UnsupportedError:
+        return raw
+
+
+def write_options(operator: Operator, is_custom: bool, stored: Any) -> None:
+    """Put the options of `operator`, which must be complete, into a schema operator."""
+    layout = layout_of(operator.code)
+    if is_custom:
+        stored.customOptions = list(encode_custom_options(operator.code, operator.options)) or None
+    elif RAW in operator.options:
+        for name, value in zip(_RAW_ATTRIBUTES, operator.options[RAW], strict=True):
+            setattr(stored, name, value)
+    elif layout.fields:
+        stored.builtinOptionsType = getattr(schema.BuiltinOptions, layout.table)
+        stored.builtinOptions = getattr(schema, f"{layout.table}T")()
+        for field in layout.fields:
+            setattr(
+                stored.builtinOptions, _camel_case(field.name), field.to_file(operator.options[field.name])
+            )
