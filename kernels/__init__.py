@@ -1,0 +1,1 @@
+"""Primitives, the passes over them, and the back ends that run them on a CPU."""

@@ -1,0 +1,76 @@
+"""What the delegate asks of a back end."""
+
+from __future__ import annotations
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from litekiln.graph.tensor import Array
+from litekiln.kernels.buffer import Buffer
+
+if TYPE_CHECKING:
+    from litekiln.kernels.primitives import Computation
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A program's native entry point: `int32 function(void *state, void **tensors, int32 threads)`.
+
+    `tensors` holds the addresses of the inputs and then of the outputs, with any alignment. The
+    result is 0, or a status that `Program.failure` explains. It takes no lock of Python's.
+    """
+
+    function: int
+    state: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One kernel launch, as the tools report it."""
+
+    name: str
+    origin: tuple[int, ...]  # the model's nodes that it computes
+    multiplies: int
+    bytes_moved: int
+
+
+class Program(ABC):
+    """A compiled computation, for one set of shapes. One thread may run it at a time."""
+
+    entry: Entry | None = None  # None if it can only run through Python
+    workloads: Sequence[Workload] = ()
+    arena_bytes = 0
+    constant_bytes = 0
+
+    @abstractmethod
+    def run(self, tensors: Sequence[int], threads: int = 1) -> None:
+        """Run on the memory at these addresses. Raises ExecutionError if a check fails."""
+
+    @abstractmethod
+    def profile(self, tensors: Sequence[int], threads: int = 1) -> list[float]:
+        """Run, and return the seconds that each of `workloads` took."""
+
+    def failure(self, status: int) -> str:
+        """The message for a status that `entry` returned."""
+        return f"the program failed with status {status}"
+
+
+class Backend(ABC):
+    name: str
+
+    @abstractmethod
+    def compile(self, computation: Computation, key: str | None = None) -> Program:
+        """`key` identifies the computation, its constants included; with it the result may be cached."""
+
+
+def array_at(address: int, buffer: Buffer) -> Array:
+    """The caller's memory as an array like `buffer`."""
+    if buffer.size == 0:
+        return np.zeros(buffer.shape, buffer.dtype.numpy)
+    memory = (ctypes.c_char * buffer.byte_count).from_address(address)
+    return np.frombuffer(memory, buffer.dtype.numpy).reshape(buffer.shape)

@@ -1,0 +1,49 @@
+"""The usual ways to read a buffer: broadcast, padded, reshaped, or as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from litekiln.graph.tensor import Array, Shape
+from litekiln.kernels.buffer import Buffer, row_major_strides
+from litekiln.kernels.expression import BOOL, Expr, Operand, as_index, constant, load, select
+
+Indices = Sequence[Expr]
+
+
+def load_broadcast(buffer: Buffer, indices: Indices) -> Expr:
+    """Align the last axes, as NumPy does. `load` itself ignores the index of an axis of extent 1."""
+    return load(buffer, indices[len(indices) - buffer.rank :])
+
+
+def is_inside(indices: Indices, shape: Shape) -> Expr:
+    inside = constant(True, BOOL)
+    for index, extent in zip(indices, shape, strict=True):
+        inside = inside & (index >= 0) & (index < extent)
+    return inside
+
+
+def load_padded(buffer: Buffer, indices: Indices, fill: Operand) -> Expr:
+    """`fill` wherever an index is out of range. Passes recognise this form."""
+    return select(is_inside(indices, buffer.shape), load(buffer, indices), fill)
+
+
+def look_up(table: Array, index: Expr) -> Expr:
+    return load(Buffer.constant(table), [index])
+
+
+def flatten(indices: Indices, shape: Shape) -> Expr:
+    position = as_index(0)
+    for index, stride in zip(indices, row_major_strides(shape), strict=True):
+        position = position + index * stride
+    return position
+
+
+def unflatten(position: Expr, shape: Shape) -> tuple[Expr, ...]:
+    pairs = zip(row_major_strides(shape), shape, strict=True)
+    return tuple(position // max(stride, 1) % max(extent, 1) for stride, extent in pairs)
+
+
+def reshape_indices(indices: Indices, shape: Shape, new_shape: Shape) -> tuple[Expr, ...]:
+    """Where the element at `indices` of `shape` is in `new_shape`."""
+    return unflatten(flatten(indices, shape), new_shape)
