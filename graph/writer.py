@@ -31,7 +31,7 @@ def write_model(model: Model | Graph) -> bytes:
     return _Writer().write(model if isinstance(model, Model) else Model([model]))
 
 
-def _table(name: str, **fields: Any) -> Any:
+def _table(name: str, /, **fields: Any) -> Any:
     table = getattr(schema, f"{name}T")()
     vars(table).update(fields)
     return table

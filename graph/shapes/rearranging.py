@@ -1,0 +1,211 @@
+"""Shape rules of the operators that reshape, join, pad or generate tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from litekiln.graph.shapes.elementwise import broadcast_shape
+from litekiln.graph.shapes.operands import Operands, Rule, check, resolve_axis, with_size
+from litekiln.graph.tensor import DType, Shape
+
+
+def reshaped(shape: Shape, wanted: Sequence[int]) -> Shape:
+    """`wanted` with its -1, if it has one, filled in. Where both have zeros, the other sizes decide it."""
+    known = math.prod(size for size in wanted if size > 0)
+    free = math.prod(size for size in shape if size or 0 not in wanted) // known
+    result = tuple(free if size == -1 else int(size) for size in wanted)
+    fits = (
+        list(wanted).count(-1) <= 1 and min(result, default=0) >= 0 and math.prod(result) == math.prod(shape)
+    )
+    check(fits, f"shape {shape} cannot be reshaped to {tuple(wanted)}")
+    return result
+
+
+def permutation(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    resolved = tuple(resolve_axis(int(axis), rank) for axis in axes)
+    check(sorted(resolved) == list(range(rank)), f"{list(axes)} is not a permutation of {rank} axes")
+    return resolved
+
+
+def _reshape(operands: Operands) -> Shape:
+    operands.expect(1, 2)
+    if operands.has(1) and operands.info(1).rank == 1 and operands.info(1).dtype is DType.INT32:
+        return reshaped(operands.shape(0), operands.vector(1))
+    wanted = operands.options["new_shape"]
+    return reshaped(operands.shape(0), () if wanted == (0,) else wanted)  # old files spell a scalar [0]
+
+
+def _squeeze(operands: Operands) -> Shape:
+    operands.expect(1)
+    shape = operands.shape(0)
+    axes = {resolve_axis(axis, len(shape)) for axis in operands.options["squeeze_dims"]}
+    check(all(shape[axis] == 1 for axis in axes), f"axes {sorted(axes)} of {shape} are not all of size 1")
+    return tuple(size for axis, size in enumerate(shape) if (axis not in axes if axes else size != 1))
+
+
+def _with_new_axis(shape: Shape, axis: int, size: int) -> Shape:
+    axis = resolve_axis(axis, len(shape) + 1)
+    return (*shape[:axis], size, *shape[axis:])
+
+
+def _expand_dims(operands: Operands) -> Shape:
+    operands.expect(2)
+    return _with_new_axis(operands.shape(0), operands.integer(1), 1)
+
+
+def _transpose(operands: Operands) -> Shape:
+    operands.expect(2)
+    shape = operands.shape(0)
+    return tuple(shape[axis] for axis in permutation(operands.vector(1), len(shape)))
+
+
+def _concatenation(operands: Operands) -> Shape:
+    shapes = operands.shapes()
+    if not any(shapes) and operands.options["axis"] == 0:
+        return (len(shapes),)
+    axis = resolve_axis(operands.options["axis"], len(shapes[0]))
+    alike = len({(len(shape), with_size(shape, axis)) for shape in shapes}) == 1
+    check(alike, f"shapes {', '.join(map(str, shapes))} differ on an axis other than {axis}")
+    return with_size(shapes[0], axis, sum(shape[axis] for shape in shapes))
+
+
+def _pack(operands: Operands) -> Shape:
+    operands.expect(operands.options["values_count"])
+    for position in range(1, len(operands.inputs)):
+        operands.require_shape(position, operands.shape(0))
+    return _with_new_axis(operands.shape(0), operands.options["axis"], len(operands.inputs))
+
+
+def _padded(shape: Shape, paddings: Sequence[tuple[int, int]]) -> Shape:
+    return tuple(before + size + after for size, (before, after) in zip(shape, paddings, strict=True))
+
+
+def _pad(operands: Operands) -> Shape:
+    operands.expect(2, 3)
+    if operands.has(2):
+        operands.require_size(2, 1)
+    shape = operands.shape(0)
+    return _padded(shape, operands.pairs(1, len(shape)))
+
+
+def _mirror_pad(operands: Operands) -> Shape:
+    operands.expect(2)
+    shape, edge = operands.shape(0), operands.options["mode"] == "REFLECT"
+    paddings = operands.pairs(1, len(shape))
+    fits = all(max(pair) <= size - edge for size, pair in zip(shape, paddings, strict=True))
+    check(fits, f"paddings {paddings} are more than shape {shape} can mirror")
+    return _padded(shape, paddings)
+
+
+def _tile(operands: Operands) -> Shape:
+    operands.expect(2)
+    shape = operands.shape(0)
+    operands.require_size(1, len(shape))
+    return tuple(size * copies for size, copies in zip(shape, operands.integers(1), strict=True))
+
+
+def _broadcast_to(operands: Operands) -> Shape:
+    operands.expect(2)
+    shape, wanted = operands.shape(0), operands.vector(1)
+    check(broadcast_shape(shape, wanted) == wanted, f"shape {shape} cannot be broadcast to {wanted}")
+    return wanted
+
+
+def _block_size(operands: Operands) -> int:
+    operands.expect(1)
+    block = int(operands.options["block_size"])
+    check(block > 0, f"block size {block} must be positive")
+    return block
+
+
+def _space_to_depth(operands: Operands) -> Shape:
+    block, (batches, height, width, depth) = _block_size(operands), operands.shape(0, 4)
+    check(not height % block and not width % block, f"blocks of {block} do not tile {height} by {width}")
+    return (batches, height // block, width // block, depth * block**2)
+
+
+def _depth_to_space(operands: Operands) -> Shape:
+    block, (batches, height, width, depth) = _block_size(operands), operands.shape(0, 4)
+    check(not depth % block**2, f"a depth of {depth} is not made of blocks of {block} by {block}")
+    return (batches, height * block, width * block, depth // block**2)
+
+
+def _blocks_and_margins(operands: Operands) -> tuple[Shape, list[int], list[tuple[int, int]]]:
+    operands.expect(3)
+    shape = operands.shape(0, 3, 4)
+    blocks = operands.integers(1, (len(shape) - 2,))
+    check(min(blocks) > 0, f"block shape {blocks} must be positive")
+    return shape, blocks, operands.pairs(2, len(blocks))
+
+
+def _space_to_batch(operands: Operands) -> Shape:
+    shape, blocks, paddings = _blocks_and_margins(operands)
+    padded = _padded(shape[1:-1], paddings)
+    sizes, remainders = zip(*map(divmod, padded, blocks), strict=True)
+    check(not any(remainders), f"blocks of {blocks} do not tile {padded}")
+    return (shape[0] * math.prod(blocks), *sizes, shape[-1])
+
+
+def _batch_to_space(operands: Operands) -> Shape:
+    shape, blocks, crops = _blocks_and_margins(operands)
+    batches, remainder = divmod(shape[0], math.prod(blocks))
+    check(not remainder, f"a batch of {shape[0]} is not made of blocks of {blocks}")
+    sizes = [size * block - sum(crop) for size, block, crop in zip(shape[1:-1], blocks, crops, strict=True)]
+    return (batches, *sizes, shape[-1])
+
+
+def _fill(operands: Operands) -> Shape:
+    operands.expect(2)
+    operands.require_shape(1, ())
+    return operands.vector(0)
+
+
+def _range(operands: Operands) -> Shape:
+    operands.expect(3)
+    for position in range(3):
+        operands.require_shape(position, ())
+    start, limit, step = (operands.constant(position)[()] for position in range(3))
+    reaches = (start <= limit and step > 0) or (start >= limit and step < 0)
+    check(reaches and math.isfinite(start + limit), f"steps of {step} do not lead from {start} to {limit}")
+    if operands.info(0).dtype.is_integer:
+        return (len(range(start, limit, step)),)
+    return (math.ceil((limit - start) / step),)
+
+
+def _shape(operands: Operands) -> Shape:
+    operands.expect(1)
+    return (operands.info(0).rank,)
+
+
+def _rank(operands: Operands) -> Shape:
+    return _shape(operands)[1:]
+
+
+def _broadcast_args(operands: Operands) -> Shape:
+    operands.expect(2)
+    return max(operands.shape(0, 1), operands.shape(1, 1))
+
+
+RULES: dict[str, Rule] = {
+    "BATCH_TO_SPACE_ND": _batch_to_space,
+    "BROADCAST_ARGS": _broadcast_args,
+    "BROADCAST_TO": _broadcast_to,
+    "CONCATENATION": _concatenation,
+    "DEPTH_TO_SPACE": _depth_to_space,
+    "EXPAND_DIMS": _expand_dims,
+    "FILL": _fill,
+    "MIRROR_PAD": _mirror_pad,
+    "PACK": _pack,
+    "PAD": _pad,
+    "PADV2": _pad,
+    "RANGE": _range,
+    "RANK": _rank,
+    "RESHAPE": _reshape,
+    "SHAPE": _shape,
+    "SPACE_TO_BATCH_ND": _space_to_batch,
+    "SPACE_TO_DEPTH": _space_to_depth,
+    "SQUEEZE": _squeeze,
+    "TILE": _tile,
+    "TRANSPOSE": _transpose,
+}

@@ -1,0 +1,197 @@
+"""Shape rules of the operators that cut tensors up or index into them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from litekiln.graph.shapes.operands import Operands, Rule, check, resolve_axis, with_size
+from litekiln.graph.tensor import Shape
+
+_MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+
+
+class Slicing(NamedTuple):
+    ranges: tuple[range, ...]  # the indices taken from each axis of the input
+    shape: Shape  # their lengths, less the axes that shrink away, plus the new ones
+
+
+def strided_slice(
+    shape: Shape, begin: Sequence[int], end: Sequence[int], strides: Sequence[int], options: Mapping[str, Any]
+) -> Slicing:
+    check(len(begin) == len(end) == len(strides), "begin, end and strides differ in length")
+    masks = [{name for name in _MASKS if options[f"{name}_mask"] >> entry & 1} for entry in range(len(begin))]
+    check(sum("ellipsis" in mask for mask in masks) <= 1, "there is more than one ellipsis")
+    skipped = len(shape) - sum(not mask & {"ellipsis", "new_axis"} for mask in masks)
+    check(skipped >= 0, f"there are more slices than shape {shape} has axes")
+    ranges: list[range] = []
+    result: list[int] = []
+    for mask, *bounds in zip(masks, begin, end, strides, strict=True):
+        if "ellipsis" in mask:
+            result += shape[len(ranges) :][:skipped]
+            ranges += map(range, shape[len(ranges) :][:skipped])
+        elif "new_axis" in mask:
+            result.append(1)
+        else:
+            ranges.append(_axis_range(shape[len(ranges)], bounds, mask, options["offset"]))
+            result += [] if "shrink_axis" in mask else [len(ranges[-1])]
+    rest = shape[len(ranges) :]
+    return Slicing((*ranges, *map(range, rest)), (*result, *rest))
+
+
+def _axis_range(size: int, bounds: Sequence[int], mask: set[str], end_is_offset: bool) -> range:
+    begin, end, stride = map(int, bounds)
+    check(stride, "a stride is zero")
+    wanted = slice(None if "begin" in mask else begin, None if "end" in mask else end, stride)
+    start, stop, _ = wanted.indices(size)
+    if "shrink_axis" in mask:
+        check(stride > 0 and start < size, f"index {begin} with stride {stride} is outside an axis of {size}")
+        return range(start, start + 1)
+    if not end_is_offset:
+        return range(start, stop, stride)
+    # TfLite sizes the output from the offset alone, but fills it from bounds that it wraps and clamps.
+    taken = range(start, start + end, stride)
+    filled = range(start, stop if "end" in mask else slice(0, start + end, stride).indices(size)[1], stride)
+    check(taken == filled, f"offset {end} from {start} leaves an axis of {size}")
+    return taken
+
+
+def slice_ranges(shape: Shape, begin: Sequence[int], sizes: Sequence[int]) -> tuple[range, ...]:
+    """The indices that SLICE takes from each axis. A size of -1 takes the rest."""
+    check(
+        len(begin) == len(sizes) == len(shape), f"begin and size must have an entry for each axis of {shape}"
+    )
+    ranges = []
+    for extent, start, size in zip(shape, map(int, begin), map(int, sizes), strict=True):
+        stop = extent if size == -1 else start + size
+        check(0 <= start <= stop <= extent, f"a slice of {size} from {start} leaves an axis of {extent}")
+        ranges.append(range(start, stop))
+    return tuple(ranges)
+
+
+def split_sizes(extent: int, parts: int | Sequence[int]) -> list[int]:
+    """The sizes of `parts` equal pieces, or the given sizes with a -1 filled in."""
+    if isinstance(parts, int):
+        check(
+            parts > 0 and not extent % parts, f"an axis of {extent} cannot be split into {parts} equal parts"
+        )
+        return [extent // parts] * parts
+    given = [int(size) for size in parts]
+    sizes = [extent - sum(given) - 1 if size == -1 else size for size in given]
+    fits = given.count(-1) <= 1 and min(sizes, default=-1) >= 0 and sum(sizes) == extent
+    check(fits, f"an axis of {extent} cannot be split into sizes {given}")
+    return sizes
+
+
+def gather_axes(options: Mapping[str, Any], shape: Shape, indices: Shape) -> tuple[int, int]:
+    """GATHER's axis, and how many leading axes the input shares with the indices."""
+    axis, shared = resolve_axis(options["axis"], len(shape)), options["batch_dims"]
+    shared += len(indices) if shared < 0 else 0
+    fits = 0 <= shared <= min(axis, len(indices)) and shape[:shared] == indices[:shared]
+    check(fits, f"batch_dims {shared} does not suit axis {axis} of {shape} and indices of shape {indices}")
+    return axis, shared
+
+
+def _strided_slice(operands: Operands) -> Shape:
+    operands.expect(4)
+    begin, end, strides = (operands.vector(position) for position in (1, 2, 3))
+    return strided_slice(operands.shape(0), begin, end, strides, operands.options).shape
+
+
+def _slice(operands: Operands) -> Shape:
+    operands.expect(3)
+    return tuple(map(len, slice_ranges(operands.shape(0), operands.vector(1), operands.vector(2))))
+
+
+def _pieces(shape: Shape, axis: int, parts: int | Sequence[int]) -> list[Shape]:
+    axis = resolve_axis(axis, len(shape))
+    return [with_size(shape, axis, size) for size in split_sizes(shape[axis], parts)]
+
+
+def _split(operands: Operands) -> list[Shape]:
+    operands.expect(2)
+    return _pieces(operands.shape(1), operands.integer(0), operands.options["num_splits"])
+
+
+def _split_v(operands: Operands) -> list[Shape]:
+    operands.expect(3)
+    sizes = operands.integers(1, (operands.options["num_splits"],))
+    return _pieces(operands.shape(0), operands.integer(2), sizes)
+
+
+def _unpack(operands: Operands) -> list[Shape]:
+    operands.expect(1)
+    shape, count = operands.shape(0), operands.options["num"]
+    axis = resolve_axis(operands.options["axis"], len(shape))
+    check(0 not in shape and shape[axis] == count, f"axis {axis} of {shape} cannot give {count} outputs")
+    return [with_size(shape, axis)] * shape[axis]
+
+
+def _gather(operands: Operands) -> Shape:
+    operands.expect(2)
+    shape, indices = operands.shapes()
+    axis, shared = gather_axes(operands.options, shape, indices)
+    return with_size(shape, axis, *indices[shared:])
+
+
+def _indexed(shape: Shape, indices: Shape) -> Shape:
+    """The shape of the slices of `shape` that the rows of `indices` address."""
+    check(
+        shape and indices and indices[-1] <= len(shape), f"indices of shape {indices} cannot address {shape}"
+    )
+    return indices[:-1] + shape[indices[-1] :]
+
+
+def _gather_nd(operands: Operands) -> Shape:
+    operands.expect(2)
+    return _indexed(operands.shape(0), operands.shape(1))
+
+
+def _scatter_nd(operands: Operands) -> Shape:
+    operands.expect(3)
+    shape = operands.vector(2)
+    check(operands.shape(1), "the updates must not be a scalar")
+    operands.require_shape(1, _indexed(shape, operands.shape(0)))
+    return shape
+
+
+def _embedding_lookup(operands: Operands) -> Shape:
+    operands.expect(2)
+    table = operands.shape(1)
+    check(len(table) >= 2, f"the table must have rank 2 or more, but has shape {table}")
+    return operands.shape(0, 1) + table[1:]
+
+
+def _dynamic_update_slice(operands: Operands) -> Shape:
+    operands.expect(3)
+    shape = operands.shape(0)
+    update = operands.shape(1, len(shape))
+    operands.require_shape(2, (len(shape),))
+    fits = all(part <= whole for part, whole in zip(update, shape, strict=True))
+    check(fits, f"an update of shape {update} does not fit in {shape}")
+    return shape
+
+
+def _one_hot(operands: Operands) -> Shape:
+    operands.expect(4)
+    operands.require_size(2, 1)
+    operands.require_size(3, 1)
+    indices, axis = operands.shape(0), operands.options["axis"]
+    check(axis >= -1, f"axis {axis} is less than -1")
+    axis = resolve_axis(axis, len(indices) + 1)
+    return (*indices[:axis], operands.integer(1), *indices[axis:])
+
+
+RULES: dict[str, Rule] = {
+    "DYNAMIC_UPDATE_SLICE": _dynamic_update_slice,
+    "EMBEDDING_LOOKUP": _embedding_lookup,
+    "GATHER": _gather,
+    "GATHER_ND": _gather_nd,
+    "ONE_HOT": _one_hot,
+    "SCATTER_ND": _scatter_nd,
+    "SLICE": _slice,
+    "SPLIT": _split,
+    "SPLIT_V": _split_v,
+    "STRIDED_SLICE": _strided_slice,
+    "UNPACK": _unpack,
+}
