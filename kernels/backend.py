@@ -73,4 +73,4 @@ def array_at(address: int, buffer: Buffer) -> Array:
     if buffer.size == 0:
         return np.zeros(buffer.shape, buffer.dtype.numpy)
     memory = (ctypes.c_char * buffer.byte_count).from_address(address)
-    return np.frombuffer(memory, buffer.dtype.numpy).reshape(buffer.shape)
+    return np.ndarray(buffer.shape, buffer.dtype.numpy, memoryview(memory))

@@ -28,9 +28,7 @@ from litekiln.kernels.primitives import (
 
 Element = Callable[[Indices], Expr]  # (output indices) -> value
 Epilogue = Callable[[Expr, Indices], Expr]  # (total, output indices) -> value
-ScanBody = Callable[
-    ["Builder", Expr, Sequence[Buffer]], Sequence[Buffer]
-]  # (builder, step, states) -> states
+ScanBody = Callable[["Builder", Expr, Sequence[Buffer]], Sequence[Buffer]]  # (_, step, states) -> states
 
 
 def _unchanged(value: Expr, _: Indices) -> Expr:
