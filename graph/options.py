@@ -47,7 +47,7 @@ class Layout:
 
 
 class Builtin:
-    """A row of the table. A `max_version` of 0 marks an operator that is only read from and written to files."""
+    """A row of the table. A `max_version` of 0 marks an operator that is only met in files."""
 
     def __init__(self, max_version: int, layout: Layout | None = None) -> None:
         self.max_version, self.layout = max_version, layout or _NO_OPTIONS
@@ -126,8 +126,8 @@ OPERATORS: dict[str, Builtin] = {
     "BATCH_MATMUL": Builtin(4, Layout("BatchMatMulOptions", Flag("adj_x"), Flag("adj_y"), _ASYMMETRIC)),
     "BATCH_TO_SPACE_ND": Builtin(4),
     "BROADCAST_ARGS": Builtin(1),
-    "BROADCAST_TO": Builtin(4),
-    "CAST": Builtin(9),  # the kernel goes by the tensors' types, and ignores its options
+    "BROADCAST_TO": Builtin(5),
+    "CAST": Builtin(10),  # the kernel goes by the tensors' types, and ignores its options
     "CEIL": Builtin(1),
     "CONCATENATION": Builtin(7, Layout("ConcatenationOptions", Field("axis"), _ACTIVATION)),
     "CONV_2D": Builtin(8, _CONV_2D),
@@ -153,7 +153,7 @@ OPERATORS: dict[str, Builtin] = {
     "GATHER": Builtin(8, Layout("GatherOptions", Field("axis"), Field("batch_dims"))),
     "GATHER_ND": Builtin(6),
     "GELU": Builtin(3, Layout("GeluOptions", Flag("approximate"))),
-    "GREATER": Builtin(2),
+    "GREATER": Builtin(3),
     "GREATER_EQUAL": Builtin(3),
     "HARD_SWISH": Builtin(1),
     "L2_NORMALIZATION": Builtin(2, Layout("L2NormOptions", _ACTIVATION)),
@@ -219,7 +219,7 @@ OPERATORS: dict[str, Builtin] = {
     "SQUEEZE": Builtin(2, Layout("SqueezeOptions", Integers("squeeze_dims"))),
     "STRIDED_SLICE": Builtin(8, _STRIDED_SLICE),
     "SUB": Builtin(5, Layout("SubOptions", *_SCALED_SUM)),
-    "SUM": Builtin(2, _REDUCER),
+    "SUM": Builtin(3, _REDUCER),
     "TANH": Builtin(3),
     "TILE": Builtin(3),
     "TRANSPOSE": Builtin(9),

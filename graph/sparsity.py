@@ -47,7 +47,7 @@ def _positions(sparsity: Sparsity, rank: int) -> tuple[Array, ...]:
 
 
 def sparsify(dense: Array, block: Sequence[int] = ()) -> tuple[Array, Sparsity]:
-    """The stored values and the format of `dense` with its last axis compressed, in blocks of shape `block`."""
+    """The stored values and format of `dense` with its last axis compressed, in blocks of shape `block`."""
     rank = dense.ndim
     block = tuple(block) or (1,) * rank
     grid: Shape = tuple(size // step for size, step in zip(dense.shape, block, strict=True))

@@ -17,7 +17,7 @@ from litekiln.graph.file_options import write_options
 from litekiln.graph.model import ABSENT, Graph, Model, Operator, Signature, SparseLevel, Sparsity, Tensor
 from litekiln.graph.options import CUSTOM_OPERATORS, with_defaults
 from litekiln.graph.storage import to_bytes
-from litekiln.graph.tensor import Quantization
+from litekiln.graph.tensor import Array, DType, Quantization
 from litekiln.graph.versions import needed_version
 
 _SCHEMA_VERSION = 3
@@ -27,7 +27,7 @@ _LAST_BYTE_CODE = BUILTIN_NUMBERS["PLACEHOLDER_FOR_GREATER_OP_CODES"]
 
 
 def write_model(model: Model | Graph) -> bytes:
-    """The bytes of a .tflite file. Options left out take their defaults, and versions are raised as needed."""
+    """The bytes of a .tflite file. Missing options take their defaults; versions are raised as needed."""
     return _Writer().write(model if isinstance(model, Model) else Model([model]))
 
 
@@ -38,24 +38,25 @@ def _table(name: str, /, **fields: Any) -> Any:
 
 
 class _Buffer:
-    """Stands in for the generated BufferT, which does not align its data."""
+    """Stands in for the generated BufferT, which neither aligns its data nor waits to copy it."""
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    def __init__(self, values: Array, dtype: DType) -> None:
+        self.values, self.dtype = values, dtype
 
     def Pack(self, builder: Any) -> Any:
-        if self.data:
-            builder.Prep(_ALIGNMENT, len(self.data))
-            vector = builder.CreateByteVector(self.data)
+        data = to_bytes(self.values, self.dtype)
+        if data:
+            builder.Prep(_ALIGNMENT, len(data))
+            vector = builder.CreateByteVector(data)
         schema.BufferStart(builder)
-        if self.data:
+        if data:
             schema.BufferAddData(builder, vector)
         return schema.BufferEnd(builder)
 
 
 class _Writer:
     def __init__(self) -> None:
-        self.buffers = [_Buffer(b"")]  # tensors without data all name the first
+        self.buffers = [_Buffer(np.empty(0), DType.UINT8)]  # tensors without data all name the first
         self.codes: dict[tuple[int, str | None, int], int] = {}  # (number, custom name, version) -> index
 
     def write(self, model: Model) -> bytes:
@@ -67,20 +68,20 @@ class _Writer:
             operatorCodes=[_operator_code(*key) for key in self.codes],
             signatureDefs=[_signature(signature) for signature in model.signatures],
             metadata=[
-                _table("Metadata", name=name, buffer=self.buffer(data))
+                _table("Metadata", name=name, buffer=self.buffer(np.frombuffer(data, np.uint8)))
                 for name, data in model.metadata.items()
             ],
             buffers=self.buffers,
         )
-        size = sum(len(buffer.data) for buffer in self.buffers)
+        size = sum(buffer.values.nbytes for buffer in self.buffers)
         if size > _MAX_DATA_BYTES:
             raise UnsupportedError(f"the model has {size} bytes of constants; at most {_MAX_DATA_BYTES} fit")
         builder = flatbuffers.Builder(size + min(2**24, 512 * len(self.buffers)))
         builder.Finish(root.Pack(builder), file_identifier=b"TFL3")
         return bytes(memoryview(builder.Bytes)[builder.Head() :])
 
-    def buffer(self, data: bytes) -> int:
-        self.buffers.append(_Buffer(data))
+    def buffer(self, values: Array, dtype: DType = DType.UINT8) -> int:
+        self.buffers.append(_Buffer(values, dtype))
         return len(self.buffers) - 1
 
     def subgraph(self, graph: Graph) -> Any:
@@ -105,7 +106,7 @@ class _Writer:
             shape=list(info.shape),
             hasRank=True,
             type=file_type_number(info.dtype),
-            buffer=0 if tensor.data is None else self.buffer(to_bytes(tensor.data, info.dtype)),
+            buffer=0 if tensor.data is None else self.buffer(tensor.data, info.dtype),
             quantization=info.quantization and _quantization(info.quantization),
             isVariable=tensor.is_variable,
             shapeSignature=None if tensor.signature is None else list(tensor.signature),
