@@ -27,3 +27,11 @@ class ExecutionError(LitekilnError, RuntimeError):
 
 class ParseError(LitekilnError, ValueError):
     """A model file is malformed, or uses something that its parser lacks."""
+
+
+class ModelNotFoundError(LitekilnError, FileNotFoundError):
+    """A model file does not exist."""
+
+
+class FileAccessError(LitekilnError, OSError):
+    """A file cannot be read or written."""

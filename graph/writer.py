@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import flatbuffers
@@ -11,7 +13,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from litekiln.graph.builtins import BUILTIN_NUMBERS, CUSTOM, builtin_number
-from litekiln.graph.errors import InvalidArgumentError, UnsupportedError
+from litekiln.graph.errors import FileAccessError, InvalidArgumentError, UnsupportedError
 from litekiln.graph.fields import file_type_number
 from litekiln.graph.file_options import write_options
 from litekiln.graph.model import ABSENT, Graph, Model, Operator, Signature, SparseLevel, Sparsity, Tensor
@@ -29,6 +31,19 @@ _LAST_BYTE_CODE = BUILTIN_NUMBERS["PLACEHOLDER_FOR_GREATER_OP_CODES"]
 def write_model(model: Model | Graph) -> bytes:
     """The bytes of a .tflite file. Missing options take their defaults; versions are raised as needed."""
     return _Writer().write(model if isinstance(model, Model) else Model([model]))
+
+
+def save_model(content: bytes, path: Path) -> None:
+    """Write a file whole or not at all: a failure leaves what was there before."""
+    partial = path.parent / f".litekiln-{uuid.uuid4().hex}.partial"
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        raise FileAccessError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
 
 
 def _table(name: str, /, **fields: Any) -> Any:
