@@ -126,7 +126,7 @@ class Builder:
         states = [Buffer(start.shape, start.dtype) for start in initial]
         updates = body(inner, load(counter, ()), states)
         carries = [
-            Carry(start, state, update, Buffer((steps, *state.shape), state.dtype))
+            Carry(start, state, update, replace(state), Buffer((steps, *state.shape), state.dtype))
             for start, state, update in zip(initial, states, updates, strict=True)
         ]
         self.primitives.append(

@@ -122,6 +122,7 @@ def _convolve(contract: Contract, memory: Memory) -> Array:
 
 
 def _scatter(scatter: Scatter, memory: Memory) -> Array:
+    assert scatter.initial is not None
     result = _evaluate_over(scatter.initial, scatter.output.shape, memory).flatten()
     if math.prod(scatter.extents):
         positions, values = (
@@ -165,14 +166,14 @@ def evaluate_producer(primitive: Producer, memory: Memory) -> Array:
 
 def _scan(scan: Scan, memory: dict[Buffer, Array]) -> None:
     for carry in scan.carries:
-        memory[carry.state] = read(carry.initial, memory)
+        memory[carry.state] = memory[carry.current] = read(carry.initial, memory)
         memory[carry.history] = np.zeros(carry.history.shape, carry.history.dtype.numpy)
     for step in range(scan.steps):
         memory[scan.counter] = np.array(step, np.int32)
         run_primitives(scan.body, memory)
         updates = [read(carry.update, memory) for carry in scan.carries]
         for carry, update in zip(scan.carries, updates, strict=True):
-            memory[carry.state] = memory[carry.history][step] = update
+            memory[carry.state] = memory[carry.current] = memory[carry.history][step] = update
 
 
 def run_primitives(primitives: Iterable[Primitive], memory: dict[Buffer, Array]) -> None:

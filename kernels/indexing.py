@@ -6,7 +6,18 @@ from collections.abc import Sequence
 
 from litekiln.graph.tensor import Array, Shape
 from litekiln.kernels.buffer import Buffer, row_major_strides
-from litekiln.kernels.expression import BOOL, Expr, Operand, as_index, constant, load, select
+from litekiln.kernels.expression import (
+    BOOL,
+    Expr,
+    Operand,
+    as_index,
+    constant,
+    linear_form,
+    linear_sum,
+    load,
+    select,
+)
+from litekiln.kernels.operations import Op
 
 Indices = Sequence[Expr]
 
@@ -36,12 +47,28 @@ def flatten(indices: Indices, shape: Shape) -> Expr:
     position = as_index(0)
     for index, stride in zip(indices, row_major_strides(shape), strict=True):
         position = position + index * stride
+    return _rejoin(position)
+
+
+def _rejoin(position: Expr) -> Expr:
+    """Turn x // d * d + x % d back into x."""
+    terms, offset = linear_form(position)
+    for term, factor in terms.items():
+        if term.op is Op.MODULO:
+            whole, divisor = term.args[0], term.args[1].detail
+            if terms.get(whole // divisor) == factor * divisor:
+                rest = {other: terms[other] for other in terms if other not in (term, whole // divisor)}
+                return _rejoin(linear_sum(rest, offset) + whole * factor)
     return position
 
 
 def unflatten(position: Expr, shape: Shape) -> tuple[Expr, ...]:
     pairs = zip(row_major_strides(shape), shape, strict=True)
     return tuple(position // max(stride, 1) % max(extent, 1) for stride, extent in pairs)
+
+
+def is_same_position(first: Expr, second: Expr) -> bool:
+    return linear_form(first) == linear_form(second)
 
 
 def reshape_indices(indices: Indices, shape: Shape, new_shape: Shape) -> tuple[Expr, ...]:

@@ -5,11 +5,11 @@ Expressions number a primitive's axes from 0: first the output's, then those tha
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from litekiln.graph.tensor import DType, Shape
 from litekiln.kernels.buffer import Buffer
@@ -32,7 +32,7 @@ class Primitive:
 
     @property
     def expressions(self) -> list[Expr]:
-        return [getattr(self, name) for name in self.expression_fields]
+        return [value for name in self.expression_fields if (value := getattr(self, name)) is not None]
 
     @property
     def whole_reads(self) -> list[Buffer]:
@@ -48,7 +48,15 @@ class Primitive:
 
     def rewritten(self: Self, rule: Callable[[Expr], Expr]) -> Self:
         """A copy with each expression passed through `rule`."""
-        return replace(self, **{name: rule(getattr(self, name)) for name in self.expression_fields})  # type: ignore[arg-type]
+        fields = {name: getattr(self, name) for name in self.expression_fields}
+        changed: dict[str, Any] = {name: rule(old) for name, old in fields.items() if old is not None}
+        return self if all(new is fields[name] for name, new in changed.items()) else replace(self, **changed)
+
+    def rebound(self: Self, renamed: Mapping[Buffer, Buffer]) -> Self:
+        """A copy whose whole reads are of other buffers."""
+        old = {name: getattr(self, name) for name in self.buffer_fields}
+        changed: dict[str, Any] = {name: renamed[buffer] for name, buffer in old.items() if buffer in renamed}
+        return replace(self, **changed) if changed else self
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,7 +192,7 @@ class Scatter(Producer):
     axes; `position` and `value` are over those of `extents`, also numbered from 0.
     """
 
-    initial: Expr
+    initial: Expr | None  # None keeps what is there, which only a Plan's steps may do
     extents: Shape
     position: Expr
     value: Expr
@@ -198,8 +206,9 @@ class Carry:
     """One state of a Scan. All have the same shape, but `history` has the step as a first axis."""
 
     initial: Buffer
-    state: Buffer  # what the body reads; after the scan, its last value
+    current: Buffer  # what the body reads
     update: Buffer  # what the body computes for the next step
+    state: Buffer  # the value after the last step
     history: Buffer  # `update` at every step
 
 
@@ -214,7 +223,8 @@ class Scan(Primitive):
 
     @property
     def whole_reads(self) -> list[Buffer]:
-        inner = {self.counter, *self.writes, *(buffer for step in self.body for buffer in step.writes)}
+        inner = {self.counter, *(carry.current for carry in self.carries)}
+        inner.update(buffer for step in self.body for buffer in step.writes)
         wanted = [buffer for step in self.body for buffer in step.reads]
         wanted += [buffer for carry in self.carries for buffer in (carry.initial, carry.update)]
         return [buffer for buffer in wanted if buffer not in inner]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Mapping, Sequence
 
 from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import Expr, check, load, operation
+from litekiln.kernels.expression import Expr, check, load, node, operation
 from litekiln.kernels.operations import Op
 from litekiln.kernels.requantize import requantize
 
@@ -43,6 +43,8 @@ def with_args(original: Expr, args: tuple[Expr, ...]) -> Expr:
         return check(args[0], args[1], original.detail)
     if original.op is Op.REQUANTIZE:
         return requantize(args[0], original.detail, args[1])
+    if original.op is Op.BITCAST and not args[0].is_constant:  # its maker may have proved a range
+        return node(Op.BITCAST, original.dtype, args, None, original.bounds)
     return operation(original.op, original.dtype, args)
 
 

@@ -1,0 +1,1 @@
+"""Passes from primitives to primitives, shared by every back end that compiles."""

@@ -1,0 +1,119 @@
+"""The last step that back ends share: what runs in which order, and whose memory each buffer uses."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.passes.loops import Enter, Leave, Repeat, copy
+from litekiln.kernels.primitives import Computation, Primitive, View
+
+Lifetime = tuple[int, int]  # the first and the last step that use a buffer
+
+
+@dataclass
+class Plan:
+    """`steps` are Map, Reduce, Contract, Scatter and Repeat. Inside a loop, they may overwrite a buffer."""
+
+    steps: list[Primitive] = field(default_factory=list)
+    views: dict[Buffer, Buffer] = field(default_factory=dict)  # each view, and the buffer that it shows
+    tensors: dict[Buffer, int] = field(default_factory=dict)  # positions among the caller's tensors
+
+    def home(self, buffer: Buffer) -> Buffer:
+        return self.views.get(buffer, buffer)
+
+    def is_private(self, buffer: Buffer) -> bool:
+        """Whether its memory is in the arena."""
+        return not buffer.is_constant and self.home(buffer) not in self.tensors
+
+    def lifetimes(self) -> dict[Buffer, Lifetime]:
+        """Of each home in the arena."""
+        spans: dict[Buffer, Lifetime] = {}
+        for position, step in enumerate(self.steps):
+            for home in map(self.home, filter(self.is_private, step.reads + step.writes)):
+                spans[home] = spans.get(home, (position,))[0], position
+            if isinstance(step, Repeat):
+                self._hold_through_loop(spans, position - step.length, position)
+        return spans
+
+    def _hold_through_loop(self, spans: dict[Buffer, Lifetime], start: int, end: int) -> None:
+        """What the loop reads from before it, or fills bit by bit, must last through every round."""
+        for step in self.steps[start:end]:
+            filled = step.writes if getattr(step, "initial", step) is None else []
+            for home in map(self.home, filter(self.is_private, step.reads + step.writes)):
+                if spans[home][0] < start or home in filled:
+                    spans[home] = min(spans[home][0], start), end
+
+
+def make_plan(computation: Computation) -> Plan:
+    plan = Plan(tensors={buffer: position for position, buffer in enumerate(computation.inputs)})
+    wanted = {buffer for primitive in computation.primitives for buffer in primitive.reads}
+    wanted.update(computation.outputs, (value for _, value in computation.updates))
+    loop_starts = []
+    for primitive in computation.primitives:
+        if isinstance(primitive, View):
+            plan.views[primitive.output] = plan.home(primitive.source)
+        elif isinstance(primitive, Enter):
+            plan.steps += primitive.steps()
+            loop_starts.append(len(plan.steps))
+        elif isinstance(primitive, Leave):
+            plan.steps += primitive.steps(wanted, len(plan.steps) - loop_starts.pop())
+        else:
+            plan.steps.append(primitive)
+    _bind_outputs(plan, computation)
+    _store_updates(plan, computation)
+    return plan
+
+
+def _bind_outputs(plan: Plan, computation: Computation) -> None:
+    """A producer writes straight into the caller's tensor, unless its buffer has a place already."""
+    for position, output in enumerate(computation.outputs, len(computation.inputs)):
+        if output.size and not plan.is_private(output):
+            plan.steps.append(copy(output, Buffer(output.shape, output.dtype)))
+            output = plan.steps[-1].writes[0]
+        if output.size:
+            plan.tensors[plan.home(output)] = position
+
+
+def _store_updates(plan: Plan, computation: Computation) -> None:
+    stores = []
+    for target, value in computation.updates:
+        if plan.home(value) in computation.inputs:  # another update may be about to overwrite it
+            plan.steps.append(copy(value, Buffer(value.shape, value.dtype)))
+            value = plan.steps[-1].writes[0]
+        plan.views[alias := Buffer(value.shape, target.dtype)] = target
+        stores += [copy(value, alias)] if value.size else []
+    plan.steps += stores
+
+
+def place_in_arena(
+    sizes: Mapping[Buffer, int], lifetimes: Mapping[Buffer, Lifetime]
+) -> tuple[dict[Buffer, int], int]:
+    """Offsets at which no two live buffers overlap, and the arena's size. Sizes include any alignment.
+
+    The largest go first, each to the lowest place that is free throughout its life.
+    """
+    taken_at: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    offsets, end = {}, 0
+    for buffer in sorted(lifetimes, key=lambda buffer: -sizes[buffer]):
+        life, offset = range(lifetimes[buffer][0], lifetimes[buffer][1] + 1), 0
+        for start, stop in sorted({span for step in life for span in taken_at[step]}):
+            if start >= offset + sizes[buffer]:
+                break
+            offset = max(offset, stop)
+        for step in life:
+            _occupy(taken_at[step], offset, offset + sizes[buffer])
+        offsets[buffer], end = offset, max(end, offset + sizes[buffer])
+    return offsets, end
+
+
+def _occupy(spans: list[tuple[int, int]], start: int, stop: int) -> None:
+    """Add a span, joined to the one before it if they touch, which keeps wide graphs' lists short."""
+    position = bisect.bisect(spans, (start, stop))
+    if position and spans[position - 1][1] == start:
+        spans[position - 1] = spans[position - 1][0], stop
+    else:
+        spans.insert(position, (start, stop))
