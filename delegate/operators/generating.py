@@ -1,0 +1,100 @@
+"""Operators that make a tensor out of shapes and scalars. Most of their results are constants."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from litekiln.graph.shapes import broadcast_shape, resolve_axis
+from litekiln.graph.tensor import Array, DType
+from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.expression import FLOAT32, Expr, as_index, constant, equal, load, select
+from litekiln.kernels.indexing import Indices
+from litekiln.operators.copying import (
+    ANY,
+    INDICES,
+    INT32_ONLY,
+    NUMBERS,
+    Types,
+    copied_input,
+    integers,
+    listed,
+    only_element,
+    require_copyable,
+    require_quantization_kept,
+    require_type,
+)
+from litekiln.operators.node import Node, Support, require
+
+WIDE_TYPES: Types = INDICES | {FLOAT32}
+ONE_HOT_TYPES: Types = NUMBERS - {DType.INT16} | {DType.BOOL}
+
+
+def _known(node: Node, values: ArrayLike) -> Buffer:
+    return Buffer.constant(np.array(values, node.output.dtype.numpy))
+
+
+def validate_shape_operator(node: Node) -> Buffer:
+    require_type(node.output, INDICES, "sizes")
+    require(node.output.dtype is node.options["out_type"], "the output does not have the type `out_type`")
+    return _known(node, node.input(0).shape)
+
+
+def validate_rank_operator(node: Node) -> Buffer:
+    require_type(node.output, INT32_ONLY, "ranks")
+    return _known(node, len(node.input(0).shape))
+
+
+def validate_broadcast_args_operator(node: Node) -> Buffer:
+    require_copyable(node, INDICES, *node.inputs)
+    return _known(node, broadcast_shape(*(tuple(integers(node, position, "sizes")) for position in (0, 1))))
+
+
+def validate_fill_operator(node: Node) -> Buffer:
+    integers(node, 0, "sizes")
+    value = copied_input(node, ANY, 1)
+    require_quantization_kept(node, value)
+    return node.build.map(node.output.shape, value.dtype, lambda _: only_element(value.buffer))
+
+
+def validate_zeros_like_operator(node: Node) -> Buffer:
+    dtype = copied_input(node, WIDE_TYPES).dtype
+    return node.build.map(node.output.shape, dtype, lambda _: constant(0, dtype))
+
+
+def validate_range_operator(node: Node) -> Buffer:
+    require_copyable(node, WIDE_TYPES, *node.inputs)
+    start, step, output = node.input(0).constant("start"), node.input(2).constant("step"), node.output
+
+    def running_sum() -> Array:
+        """TfLite adds one step at a time, so a float's rounding errors build up."""
+        terms = np.full(output.shape, step)
+        terms[:1] = start
+        return np.cumsum(terms, dtype=terms.dtype)
+
+    return Buffer(output.shape, output.dtype, running_sum)
+
+
+def validate_one_hot_operator(node: Node) -> Buffer:
+    indices, _, on, off = node.inputs
+    require_type(indices, INDICES, "indices")
+    integers(node, 1, "depths")
+    require_copyable(node, ONE_HOT_TYPES, on, off)
+    axis = resolve_axis(node.options["axis"], len(node.output.shape))
+
+    def element(at: Indices) -> Expr:
+        chosen = as_index(load(indices.buffer, (*at[:axis], *at[axis + 1 :])))
+        return select(equal(chosen, at[axis]), only_element(on.buffer), only_element(off.buffer))
+
+    return node.build.map(node.output.shape, on.dtype, element)
+
+
+OPERATORS = {
+    "BROADCAST_ARGS": Support(validate_broadcast_args_operator, listed(INDICES), "constant shapes"),
+    "FILL": Support(validate_fill_operator, listed(ANY)),
+    "ONE_HOT": Support(validate_one_hot_operator, listed(ONE_HOT_TYPES)),
+    "RANGE": Support(validate_range_operator, listed(WIDE_TYPES)),
+    "RANK": Support(validate_rank_operator, "any"),
+    "SHAPE": Support(validate_shape_operator, "any"),
+    "ZEROS_LIKE": Support(validate_zeros_like_operator, listed(WIDE_TYPES)),
+}

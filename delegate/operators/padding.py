@@ -1,0 +1,116 @@
+"""Operators that add a border, and the two that trade a padded image's blocks for batches."""
+
+from __future__ import annotations
+
+from litekiln.graph.tensor import DType
+from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.expression import Expr, load, select
+from litekiln.kernels.indexing import Indices, flatten, load_padded, unflatten
+from litekiln.operators.copying import (
+    ANY,
+    INDICES,
+    INT32_ONLY,
+    QUANTIZED,
+    USUAL,
+    copied_input,
+    integers,
+    listed,
+    offset_by,
+    only_element,
+    require_copyable,
+    require_quantization_kept,
+    require_quantized_alike,
+)
+from litekiln.operators.node import Node, Support, require
+
+LARGEST_PADDED_RANK = 5
+
+
+def validate_pad_operator(node: Node) -> Buffer:
+    """PAD and PADV2 are one kernel, whose third input is optional."""
+    source = copied_input(node, USUAL, largest_rank=LARGEST_PADDED_RANK).buffer
+    before = integers(node, 1, "paddings", INDICES | {DType.INT8, DType.INT16})[::2]
+    fill = _fill_value(node)
+    if node.output.shape == source.shape:
+        return source
+    offsets = [-amount for amount in before]
+    return node.build.map(
+        node.output.shape, source.dtype, lambda at: load_padded(source, offset_by(at, offsets), fill)
+    )
+
+
+validate_padv2_operator = validate_pad_operator
+
+
+def _fill_value(node: Node) -> Expr | int:
+    source, given = node.input(0), node.optional_input(2)
+    is_quantized = source.dtype is DType.UINT8 or (source.dtype in QUANTIZED and source.quantization)
+    if given is None:
+        zero = node.output.zero_point if is_quantized else 0
+        is_storable = not zero or source.dtype.limits[0] <= zero <= source.dtype.limits[1]
+        require(is_storable, f"zero point {zero} is out of range for {source.dtype}")
+        return zero
+    require_copyable(node, USUAL, given)
+    if is_quantized:
+        require_quantized_alike(node, given)
+    return only_element(given.buffer)
+
+
+def validate_mirror_pad_operator(node: Node) -> Buffer:
+    source = copied_input(node, ANY).buffer
+    require_quantization_kept(node, node.input(0))
+    before = integers(node, 1, "paddings")[::2]
+    repeats_edge = int(node.options["mode"] == "SYMMETRIC")
+
+    def mirrored(index: Expr, start: int, extent: int) -> Expr:
+        # Comparisons on the index itself let a back end split its loop into three straight runs.
+        end = start + extent
+        right = select(index < end, index - start, end + extent - 2 + repeats_edge - index)
+        return select(index < start, start - repeats_edge - index, right)
+
+    return node.build.map(
+        node.output.shape, source.dtype, lambda at: load(source, map(mirrored, at, before, source.shape))
+    )
+
+
+def _blocks_and_margins(node: Node) -> tuple[Buffer, list[int], list[int]]:
+    """The source; for each spatial axis, the block's size and the padding or crop at the start."""
+    source = copied_input(node, ANY)
+    require_quantization_kept(node, source)
+    blocks, margins = integers(node, 1, "block sizes", INT32_ONLY), integers(node, 2, "margins", INT32_ONLY)
+    return source.buffer, blocks, margins[::2]
+
+
+def validate_space_to_batch_nd_operator(node: Node) -> Buffer:
+    source, blocks, before = _blocks_and_margins(node)
+    fill = node.output.zero_point if source.dtype in QUANTIZED else 0
+
+    def element(at: Indices) -> Expr:
+        *phases, batch = unflatten(at[0], (*blocks, source.shape[0]))
+        corner = [index * size - start for index, size, start in zip(at[1:-1], blocks, before, strict=True)]
+        return load_padded(source, (batch, *offset_by(corner, phases), at[-1]), fill)
+
+    return node.build.map(node.output.shape, source.dtype, element)
+
+
+def validate_batch_to_space_nd_operator(node: Node) -> Buffer:
+    source, blocks, crops = _blocks_and_margins(node)
+
+    def element(at: Indices) -> Expr:
+        uncropped = list(zip(offset_by(at[1:-1], crops), blocks, strict=True))
+        phases = [index % size for index, size in uncropped]
+        batch = flatten((*phases, at[0]), (*blocks, node.output.shape[0]))
+        return load(source, (batch, *(index // size for index, size in uncropped), at[-1]))
+
+    return node.build.map(node.output.shape, source.dtype, element)
+
+
+_PAD = Support(validate_pad_operator, listed(USUAL), f"rank up to {LARGEST_PADDED_RANK}")
+
+OPERATORS = {
+    "BATCH_TO_SPACE_ND": Support(validate_batch_to_space_nd_operator, listed(ANY)),
+    "MIRROR_PAD": Support(validate_mirror_pad_operator, listed(ANY)),
+    "PAD": _PAD,
+    "PADV2": _PAD,
+    "SPACE_TO_BATCH_ND": Support(validate_space_to_batch_nd_operator, listed(ANY)),
+}
