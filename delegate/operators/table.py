@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from litekiln.operators import gathering, generating, joining, padding, reshaping, resizing, slicing
+from litekiln.operators import convolution, matrix, pooling
 from litekiln.operators.node import Support
 
 _FAMILIES: list[dict[str, Support]] = [
@@ -13,6 +14,9 @@ _FAMILIES: list[dict[str, Support]] = [
     reshaping.OPERATORS,
     resizing.OPERATORS,
     slicing.OPERATORS,
+    convolution.OPERATORS,
+    matrix.OPERATORS,
+    pooling.OPERATORS,
 ]
 
 OPERATORS = {code: support for family in _FAMILIES for code, support in family.items()}

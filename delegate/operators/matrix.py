@@ -1,0 +1,157 @@
+"""Matrix products: FULLY_CONNECTED and BATCH_MATMUL."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from litekiln.graph.tensor import Shape
+from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.builder import Builder
+from litekiln.kernels.expression import Expr
+from litekiln.kernels.indexing import Indices, load_broadcast
+from litekiln.kernels.requantize import Rounding
+from litekiln.operators.hybrid import ROWS, apply_activation, lower_hybrid
+from litekiln.operators.node import Input, Node, Support, require
+from litekiln.operators.products import (
+    FLOAT32,
+    INT4,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    Product,
+    WeightTypes,
+    check_bias_scale,
+    check_types,
+    is_symmetric,
+    lower_float,
+    lower_integer,
+    matrix_product,
+    output_scaling,
+    read_bias,
+    sum_type,
+    weight_scales,
+)
+
+_FULLY_CONNECTED_WEIGHTS: WeightTypes = {
+    FLOAT32: (FLOAT32, INT8, UINT8, INT4),
+    UINT8: (UINT8,),
+    INT8: (INT8, INT4),
+    INT16: (INT8, INT4),
+}
+_MATMUL_WEIGHTS: WeightTypes = {FLOAT32: (FLOAT32, INT8), INT8: (INT8,), INT16: (INT16, INT8)}
+_CLIPPING = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6")
+
+
+def validate_fully_connected_operator(node: Node) -> Buffer:
+    rows, weights = node.input(0), node.input(1)
+    require(node.options["weights_format"] == "DEFAULT", "shuffled weights are not supported")
+    if (rows.dtype, weights.dtype, node.output.dtype) != (UINT8, UINT8, INT16):
+        check_types(node, rows, weights, _FULLY_CONNECTED_WEIGHTS)
+    require(weights.dtype is not INT4 or is_symmetric(weights), "int4 weights must have a zero point of 0")
+    bias = read_bias(node, rows, node.optional_input(2))
+    product = matrix_product(node.build, rows.buffer, weights.buffer, bias)
+    return node.build.view(_lower_fully_connected(node, product), node.output.shape)
+
+
+def _lower_fully_connected(node: Node, product: Product) -> Buffer:
+    rows, weights, activation = node.input(0), node.input(1), node.options["fused_activation_function"]
+    if rows.dtype.is_float and not weights.dtype.is_float:
+        return _lower_dynamic(node, product, 0, activation)
+    require(activation in _CLIPPING, f"the fused activation {activation} needs dynamic-range weights")
+    if rows.dtype.is_float:
+        return lower_float(node, product)
+    scales, rounding = weight_scales(weights, 0), Rounding.FLOAT64
+    weight_zero = weights.zero_point if len(scales) == 1 else 0
+    if getattr(weights, "is_sparse", False):  # TfLite has only its optimised kernel for these
+        require(
+            rows.dtype is weights.dtype is INT8 and not weight_zero,
+            "quantized sparse weights must be symmetric int8, with int8 input",
+        )
+        rounding = Rounding.DOUBLE
+    scaling = output_scaling(node, rows, scales, rounding)
+    if len(scales) == 1:
+        check_bias_scale(node, rows, weights, node.optional_input(2))
+    return lower_integer(node, product, (rows.zero_point, weight_zero), scaling, sum_type(node, rows))
+
+
+def _lower_dynamic(node: Node, product: Product, channel_axis: int, activation: str = "NONE") -> Buffer:
+    return lower_hybrid(
+        node.build,
+        product,
+        weight_scales(node.input(1), channel_axis),
+        lambda value, _: apply_activation(value, activation),
+        shared_from=ROWS,
+        is_asymmetric=node.options["asymmetric_quantize_inputs"],
+    )
+
+
+def validate_batch_matmul_operator(node: Node) -> Buffer:
+    left, right = node.inputs
+    if (left.dtype, right.dtype, node.output.dtype) != (INT8, INT8, INT32):
+        check_types(node, left, right, _MATMUL_WEIGHTS)
+    return node.build.view(_lower_matmul(node, _batched_product(node, left, right)), node.output.shape)
+
+
+def _lower_matmul(node: Node, product: Product) -> Buffer:
+    left, right = node.inputs
+    if right.dtype.is_float or node.output.dtype is INT32:
+        require(is_symmetric(left) and is_symmetric(right), "an int32 output needs zero points of 0")
+        return product.contract(node.build, node.output.dtype, _unchanged)
+    if left.dtype.is_float:
+        return _lower_dynamic(node, product, len(right.shape) - (2 if node.options["adj_y"] else 1))
+    is_wide = left.dtype is INT16
+    require(not is_wide or right.zero_point == 0, "int16 input needs weights with a zero point of 0")
+    require(right.scale > 0, "the weights have no scale")
+    scales = np.array([right.scale], np.float32)
+    scaling = output_scaling(node, left, scales, Rounding.WIDE if is_wide else Rounding.DOUBLE)
+    zero_points = left.zero_point, right.zero_point
+    return lower_integer(node, product, zero_points, scaling, INT64 if is_wide else INT32)
+
+
+def _unchanged(total: Expr, _: Indices) -> Expr:
+    return total
+
+
+def _batched_product(node: Node, left: Input, right: Input) -> Product:
+    """Batch axes over which `right` is broadcast join the rows, if they come last."""
+    build, (*batch, rows, columns) = node.build, node.output.shape
+    source = _oriented(build, left.buffer, node.options["adj_x"])
+    weights = _oriented(build, right.buffer, not node.options["adj_y"])
+    depth = source.shape[-1]
+    right_batch = (1,) * (len(batch) + 2 - weights.rank) + weights.shape[:-2]
+    outer = max((axis + 1 for axis, extent in enumerate(right_batch) if extent != 1), default=0)
+    matrices, all_rows = math.prod(batch[:outer]), math.prod(batch[outer:]) * rows
+    source = _broadcast(build, source, (*batch, rows, depth))
+    weights = _broadcast(build, weights, (*batch[:outer], *right_batch[outer:], columns, depth))
+    return Product(
+        build.view(source, (matrices, 1, all_rows, depth)),
+        build.view(weights, (matrices, columns, 1, 1, depth)),
+        (matrices, 1, all_rows, columns),
+    )
+
+
+def _oriented(build: Builder, matrices: Buffer, is_transposed: bool) -> Buffer:
+    last = matrices.rank - 1
+    return build.transpose(matrices, (*range(last - 1), last, last - 1)) if is_transposed else matrices
+
+
+def _broadcast(build: Builder, source: Buffer, shape: Shape) -> Buffer:
+    if source.size == math.prod(shape):
+        return source
+    return build.map(shape, source.dtype, lambda at: load_broadcast(source, at))
+
+
+OPERATORS: dict[str, Support] = {
+    "FULLY_CONNECTED": Support(
+        validate_fully_connected_operator,
+        "float32, int8, uint8, int16 with int8 weights, dynamic range, int4 and sparse weights",
+        "no shuffled weights",
+    ),
+    "BATCH_MATMUL": Support(
+        validate_batch_matmul_operator, "float32, int8 (to int8 or int32), int16, dynamic range"
+    ),
+}
