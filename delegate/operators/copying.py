@@ -63,9 +63,8 @@ def require_symmetric_int16(*operands: Operand) -> None:
 
 def require_quantization_kept(node: Node, source: Operand) -> None:
     """What TfLite asks of the operators that copy quantized elements and check them at all."""
-    if source.dtype in QUANTIZED:
-        require_quantized_alike(node, source)
-        require_symmetric_int16(source)
+    require_quantized_alike(node, source)
+    require_symmetric_int16(source)
 
 
 def integers(node: Node, position: int, role: str, types: Types = INDICES) -> list[int]:

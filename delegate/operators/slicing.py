@@ -20,7 +20,7 @@ from litekiln.operators.copying import (
     listed,
     require_quantized_alike,
 )
-from litekiln.operators.node import Node, Support
+from litekiln.operators.node import Node, Support, require
 
 UNPACK_TYPES: Types = USUAL - {INT64}
 
@@ -51,6 +51,10 @@ def validate_slice_operator(node: Node) -> Buffer:
 def validate_strided_slice_operator(node: Node) -> Buffer:
     source = copied_input(node, ANY).buffer
     begin, end, strides = (integers(node, position, "bounds", INT32_ONLY) for position in (1, 2, 3))
+    # TfLite lets an ellipsis swallow at least one axis, and then misreads the entries that follow it.
+    ellipsis, entries = node.options["ellipsis_mask"], (1 << len(begin)) - 1
+    sliced_axes = (entries & ~ellipsis & ~node.options["new_axis_mask"]).bit_count()
+    require(not ellipsis & entries >> 1 or sliced_axes < source.rank, "an inner ellipsis covers no axis")
     return _take(node, source, *strided_slice(source.shape, begin, end, strides, node.options))
 
 
