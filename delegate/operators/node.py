@@ -58,6 +58,7 @@ class Input(Operand):
 
     buffer: Buffer
     is_variable: bool = False
+    is_sparse: bool = False
 
     def constant(self, role: str) -> Array:
         """The values, which must be known while compiling."""

@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
-from litekiln.operators import gathering, generating, joining, padding, reshaping, resizing, slicing
-from litekiln.operators import convolution, matrix, pooling
+from litekiln.operators import (
+    convolution,
+    gathering,
+    generating,
+    joining,
+    matrix,
+    padding,
+    pooling,
+    reshaping,
+    resizing,
+    slicing,
+)
 from litekiln.operators.node import Support
 
 _FAMILIES: list[dict[str, Support]] = [

@@ -1,0 +1,213 @@
+"""What `loader.c` calls. Each function gets five integers, of which it uses the first few, and returns one."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from litekiln import abi
+from litekiln.backends import Backends
+from litekiln.claim import Claim, decide
+from litekiln.context import Context, find_stride, read_fragment, report_error
+from litekiln.gate import Gate, native_invoke
+from litekiln.graph.errors import ExecutionError, LitekilnError, UnsupportedError
+from litekiln.options import Options, parse_options
+from litekiln.partition import Partition
+
+_logger = logging.getLogger("litekiln")
+
+# What TfLite holds the address of. Daemon threads may still run them while Python exits, so they outlive it.
+_plugins: dict[int, Plugin] = {}
+_partitions: dict[int, tuple[Partition, Plugin]] = {}
+ctypes.pythonapi.Py_IncRef(ctypes.py_object((_plugins, _partitions)))
+
+
+@dataclass
+class Observation:
+    """Their constants and contexts are the interpreter's memory, so use them only while that lives."""
+
+    claims: list[Claim] = field(default_factory=list)  # one for each subgraph that has nodes
+    partitions: list[Partition] = field(default_factory=list)
+
+
+_observation: ContextVar[Observation | None] = ContextVar("observation", default=None)
+
+
+@contextlib.contextmanager
+def observe() -> Iterator[Observation]:
+    """Collect what litekiln does with the interpreters that this thread creates inside the block."""
+    observation = Observation()
+    token = _observation.set(observation)
+    try:
+        yield observation
+    finally:
+        _observation.reset(token)
+
+
+class Plugin:
+    """One delegate. It may serve any number of interpreters, on any threads."""
+
+    def __init__(self, options: Options, callbacks: abi.Callbacks) -> None:
+        self.options, self.backends, self._callbacks = options, Backends(options), callbacks
+        self._delegate = abi.Delegate(prepare=callbacks.claim, flags=abi.ALLOW_DYNAMIC_TENSORS)
+        self.address = ctypes.addressof(self._delegate)
+        self._registration = abi.Registration(
+            callbacks.init,
+            callbacks.release,
+            callbacks.prepare,
+            self._invoke(),
+            custom_name=b"litekiln",
+            version=1,
+        )
+        self._handing_over: dict[int, tuple[Context, Claim, weakref.WeakSet[Partition]]] = {}
+
+    def claim(self, address: int) -> None:
+        is_strict = self.options.disable_tflite_runtime_fallback
+        try:
+            context = Context(address, find_stride(address))
+            claim = decide(context.read(), self.options, context.preview)
+        except Exception as error:
+            if is_strict:
+                raise
+            _logger.warning("a subgraph stays with TfLite: %s", _describe(error))
+            return
+        if observation := _observation.get():
+            observation.claims.append(claim)
+        reasons = [
+            f"node {node} ({claim.graph.operators[node].code!r}) stays with TfLite: {reason}"
+            for node, reason in claim.refusals.items()
+        ]
+        for reason in reasons:
+            _logger.info("%s", reason)
+        if reasons and is_strict:
+            raise UnsupportedError(f"fallback is disabled, but {reasons[0]}")
+        _logger.info("claimed %d of %d nodes", len(claim.nodes), len(claim.subgraph.order))
+        self._handing_over[address] = context, claim, weakref.WeakSet()
+        try:
+            context.replace(claim.nodes, self._registration, self.address)
+        finally:
+            del self._handing_over[address]
+
+    def add_partition(self, address: int, params: int) -> Partition:
+        context, claim, siblings = self._handing_over[address]
+        gate = Gate(self._callbacks.finish)
+        partition = Partition(context, claim, read_fragment(params), self.backends, self.options, gate)
+        partition.siblings = siblings
+        siblings.add(partition)
+        if observation := _observation.get():
+            observation.partitions.append(partition)
+        return partition
+
+    def _invoke(self) -> int:
+        if self.backends.names[0] == "CpuAcc":  # only its programs have a native entry
+            try:
+                return native_invoke(self.backends.cache)
+            except Exception as error:
+                self.backends.report_failure("CpuAcc", error)
+        return int(self._callbacks.invoke)
+
+
+def _describe(error: Exception) -> str:
+    """The message, and the place that raised it."""
+    places, frames = [], error.__traceback__
+    while frames is not None:
+        code = frames.tb_frame.f_code
+        if code.co_name not in ("require", "check", "_check"):
+            places.append(
+                f"at function {code.co_name} [{os.path.basename(code.co_filename)}:{frames.tb_lineno}]"
+            )
+        frames = frames.tb_next
+    return f"{error if isinstance(error, LitekilnError) else repr(error)} {places[-1]}"
+
+
+def _reporting(callback: Callable[[int, int, int], int], failure: int = abi.ERROR) -> Callable[..., int]:
+    """Turns an exception into TfLite's own kind of error."""
+
+    @functools.wraps(callback)
+    def guarded(context: int, subject: int, status: int, *_: int) -> int:
+        try:
+            return callback(context, subject, status)
+        except Exception as error:
+            _logger.debug("%s failed", callback.__name__, exc_info=True)
+            report_error(context, f"litekiln: {_describe(error)}")
+            return failure
+
+    return guarded
+
+
+def _configure_logging(level: int | None) -> None:
+    if level is not None:
+        _logger.setLevel(level)
+        if not _logger.hasHandlers():
+            handler = logging.StreamHandler()
+            handler.setFormatter(logging.Formatter("litekiln %(levelname)s: %(message)s"))
+            _logger.addHandler(handler)
+
+
+def create(keys: int, values: int, count: int, report: int, callbacks: int) -> int:
+    texts = ([os.fsdecode(text) for text in ctypes.cast(array, _Texts)[:count]] for array in (keys, values))
+    try:
+        options = parse_options(dict(zip(*texts, strict=True)))
+        _configure_logging(options.logging_severity)
+        plugin = Plugin(options, abi.Callbacks.from_address(callbacks))
+    except Exception as error:
+        if report:
+            _Report(report)(f"litekiln: {_describe(error)}\n".encode(errors="replace"))
+        return 0
+    _plugins[plugin.address] = plugin
+    return plugin.address
+
+
+_Texts = ctypes.POINTER(ctypes.c_char_p)
+_Report = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+
+
+def release(address: int, *_: int) -> int:
+    """Drop a delegate or a partition. A partition keeps its delegate, whose struct TfLite still reads."""
+    _partitions.pop(address, None)
+    _plugins.pop(address, None)
+    return abi.OK
+
+
+@_reporting
+def claim(context: int, delegate: int, _: int) -> int:
+    if abi.Context.from_address(context).tensor_count > 1:
+        _plugins[delegate].claim(context)
+    return abi.OK
+
+
+@functools.partial(_reporting, failure=0)
+def init(context: int, params: int, _: int) -> int:
+    plugin = _plugins[abi.DelegateParams.from_address(params).delegate]
+    partition = plugin.add_partition(context, params)
+    _partitions[partition.gate.address] = partition, plugin
+    return partition.gate.address
+
+
+def _partition(node: int) -> Partition:
+    address = abi.Node.from_address(node).user_data
+    if not address:  # TfLite takes no notice when `init` fails
+        raise ExecutionError("this partition could not be created")
+    return _partitions[address][0]
+
+
+@_reporting
+def prepare(context: int, node: int, _: int) -> int:
+    _partition(node).prepare()
+    return abi.OK
+
+
+@_reporting
+def invoke(context: int, node: int, status: int) -> int:
+    partition = _partition(node)
+    if status and partition.variant:
+        raise ExecutionError(partition.variant.program.failure(status))
+    partition.invoke()
+    return abi.OK
