@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 from litekiln.operators import (
+    activation,
+    binary,
+    comparison,
+    conversion,
     convolution,
     gathering,
     generating,
     joining,
     matrix,
+    normalization,
     padding,
     pooling,
+    reduction,
     reshaping,
     resizing,
     slicing,
+    softmax,
+    unary,
 )
 from litekiln.operators.node import Support
 
 _FAMILIES: list[dict[str, Support]] = [
+    activation.OPERATORS,
+    binary.OPERATORS,
+    comparison.OPERATORS,
+    conversion.OPERATORS,
+    normalization.OPERATORS,
+    reduction.OPERATORS,
+    softmax.OPERATORS,
+    unary.OPERATORS,
     gathering.OPERATORS,
     generating.OPERATORS,
     joining.OPERATORS,

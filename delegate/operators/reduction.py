@@ -1,0 +1,236 @@
+"""Reductions over given axes, ARG_MAX and ARG_MIN, and CUMSUM."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from litekiln.graph.shapes import reduction_axes, resolve_axis
+from litekiln.graph.tensor import DType
+from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.builder import Builder
+from litekiln.kernels.expression import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    INT64,
+    Expr,
+    as_index,
+    cast,
+    clamp,
+    constant,
+    equal,
+    load,
+    select,
+)
+from litekiln.kernels.indexing import Indices, load_padded, unflatten
+from litekiln.kernels.primitives import Fold
+from litekiln.kernels.requantize import Requantization, Rounding, requantize
+from litekiln.operators.elementwise import FLOAT, INTEGERS, SIGNED_QUANTIZED, type_names
+from litekiln.operators.folding import Folding
+from litekiln.operators.node import Node, Support, require
+from litekiln.operators.quantized import (
+    EIGHT_BIT,
+    FLOAT32_MAX,
+    QUANTIZED,
+    quantize,
+    requantization_to,
+    require_quantized,
+    require_same_type,
+    require_symmetric_int16,
+    require_type,
+)
+
+Reducer = Callable[[Node, Folding], Buffer]
+_PLAIN = (*FLOAT, *INTEGERS)
+_NUMBERS = (*_PLAIN, *QUANTIZED)
+_ORDERED = (*FLOAT, INT32, *EIGHT_BIT, BOOL)
+_INDEX_BITS = 22  # what an 8-bit value leaves of an int32, with room to spare
+
+
+def _filled(node: Node, folding: Folding, value: float) -> Buffer:
+    return folding.each_result(node.output.dtype, lambda _: constant(value, node.output.dtype))
+
+
+def _plain_fold(fold: Fold, node: Node, folding: Folding) -> Buffer:
+    source, output = node.input(0), node.output
+    require(source.quantization == output.quantization, "the input and output must be quantized alike")
+    return folding.fold(fold, output.dtype, partial(load, source.buffer))
+
+
+def _extreme(fold: Fold, node: Node, folding: Folding) -> Buffer:
+    source = node.input(0).buffer
+    if source.dtype is not FLOAT32:
+        return _plain_fold(fold, node, folding)
+    # TfLite starts from the first element if it folds every axis, and else from the last finite float.
+    if source.size and len(folding.axes) == source.rank:
+        start = load(source, [0] * source.rank)
+    else:
+        start = constant(-FLOAT32_MAX if fold is Fold.MAXIMUM else FLOAT32_MAX, FLOAT32)
+    return folding.fold(fold, FLOAT32, partial(load, source), partial(fold.combine, start))
+
+
+def _quantized_sum(node: Node, folding: Folding, divisor: int) -> Buffer:
+    source, output, count = node.input(0), node.output, math.prod(folding.extents)
+    require_quantized(source, output)
+    if count == 0:
+        return _filled(node, folding, 0)
+    scaling = requantization_to(output, source.scale / output.scale)
+    # The division goes into the mantissa, which is cut short rather than rounded.
+    shift = min(divisor.bit_length() - 1, 31 + int(scaling.exponents[0]))
+    scaling = replace(
+        scaling, mantissas=(scaling.mantissas << shift) // divisor, exponents=scaling.exponents - shift
+    )
+
+    def finish(total: Expr) -> Expr:
+        return requantize(total - source.zero_point * count, scaling)
+
+    return folding.fold(Fold.SUM, output.dtype, partial(load, source.buffer), finish)
+
+
+def _sum(node: Node, folding: Folding) -> Buffer:
+    if node.output.dtype in QUANTIZED:
+        return _quantized_sum(node, folding, 1)
+    return folding.fold(Fold.SUM, node.output.dtype, partial(load, node.input(0).buffer))
+
+
+def _mean(node: Node, folding: Folding) -> Buffer:
+    source, count = node.input(0).buffer, math.prod(folding.extents)
+    if source.dtype in QUANTIZED:
+        return _quantized_sum(node, folding, count)
+    if count == 0:
+        return _filled(node, folding, math.nan if source.dtype.is_float else 0)
+    wide = FLOAT32 if source.dtype.is_float else INT64
+    return folding.fold(
+        Fold.SUM, source.dtype, lambda at: cast(load(source, at), wide), lambda total: total / count
+    )
+
+
+def _quantized_product(node: Node, folding: Folding) -> Buffer:
+    """TfLite rounds after each factor, so the factors are taken in order."""
+    source, output, count = node.input(0), node.output, math.prod(folding.extents)
+    require_type(source, SIGNED_QUANTIZED)
+    require_quantized(source, output)
+    if count == 0:
+        return folding.each_result(output.dtype, lambda _: quantize(constant(1, FLOAT32), output))
+    multiplier = source.scale / output.scale ** (1 / count)
+    require(multiplier < 2**14, "the output's scale is too small for the input's")
+    scaling = Requantization.of(multiplier, Rounding.WIDE)
+
+    def factor(at: Indices, step: Expr) -> Expr:
+        return load(source.buffer, folding.position(at, unflatten(step, folding.extents))) - source.zero_point
+
+    def body(build: Builder, step: Expr, states: Sequence[Buffer]) -> list[Buffer]:
+        def element(at: Indices) -> Expr:
+            return requantize(cast(load(states[0], at), INT64) * cast(factor(at, step + 1), INT64), scaling)
+
+        return [build.map(folding.result_shape, INT32, element)]
+
+    def finish(at: Indices) -> Expr:
+        return clamp(
+            requantize(cast(load(product, at), INT64), scaling) + output.zero_point, *output.dtype.limits
+        )
+
+    product = folding.each_result(INT32, lambda at: factor(at, as_index(0)))
+    if count > 1 and product.size:
+        product = node.build.scan(count - 1, [product], body)[0].state
+    return folding.each_result(output.dtype, finish)
+
+
+def _product(node: Node, folding: Folding) -> Buffer:
+    if node.input(0).quantization:
+        return _quantized_product(node, folding)
+    return _plain_fold(Fold.PRODUCT, node, folding)
+
+
+def _axis_values(node: Node, dtypes: Sequence[DType] = (INT32,)) -> list[int]:
+    axes = node.input(1)
+    require(axes.dtype in dtypes, f"the axes must be {type_names(dtypes)}, not {axes.dtype}")
+    return [int(axis) for axis in np.ravel(axes.constant("axes"))]
+
+
+def validate_reduce_operator(reducer: Reducer, dtypes: Sequence[DType], node: Node) -> Buffer:
+    source, output = node.input(0), node.output
+    require_type(source, dtypes)
+    require_same_type(source, output)
+    require_symmetric_int16(source, output)
+    folding = Folding(node.build, source.shape, reduction_axes(_axis_values(node), len(source.shape)))
+    return node.build.view(reducer(node, folding), output.shape)
+
+
+def _first_extreme(fold: Fold, folding: Folding, source: Buffer, dtype: DType) -> Buffer:
+    """The first index of the extreme, passing over NaN; 0 if there is nothing else."""
+    (axis,), (count,) = folding.axes, folding.extents
+    if source.dtype.size == 1 and count <= 2**_INDEX_BITS:
+        sign = -1 if fold is Fold.MAXIMUM else 1
+
+        def key(at: Indices) -> Expr:
+            return cast(load(source, at), INT32) * (sign << _INDEX_BITS) + at[axis]
+
+        return folding.fold(Fold.MINIMUM, dtype, key, lambda least: least & (2**_INDEX_BITS - 1))
+    best = folding.fold(fold, source.dtype, partial(load, source))
+    return folding.fold(
+        Fold.MINIMUM,
+        dtype,
+        lambda at: select(equal(load(source, at), load(best, at)), at[axis], count),
+        lambda first: select(first < count, first, 0),
+    )
+
+
+def validate_arg_min_max_operator(fold: Fold, node: Node) -> Buffer:
+    source, dtype = node.input(0), node.options["output_type"]
+    require_type(source, _ORDERED)
+    require(dtype in INTEGERS, f"indices of type {dtype} are not supported")
+    axis = resolve_axis(_axis_values(node, INTEGERS)[0], len(source.shape))
+    indices = _first_extreme(fold, Folding(node.build, source.shape, [axis]), source.buffer, dtype)
+    return node.build.view(indices, node.output.shape)
+
+
+def validate_cumsum_operator(node: Node) -> Buffer:
+    source = node.input(0).buffer
+    require_type(node.input(0), _PLAIN)
+    axis = resolve_axis(_axis_values(node)[0], source.rank)
+    if source.size == 0:
+        return source
+    folding, count = Folding(node.build, source.shape, [axis]), source.shape[axis]
+
+    def in_order(index: Expr) -> Expr:
+        return (count - 1) - index if node.options["reverse"] else index
+
+    def body(build: Builder, step: Expr, sums: Sequence[Buffer]) -> list[Buffer]:
+        def element(at: Indices) -> Expr:
+            return load(sums[0], at) + load(source, folding.position(at, [in_order(step)]))
+
+        return [build.map(folding.result_shape, source.dtype, element)]
+
+    zeros = _filled(node, folding, 0)
+    history, lag = node.build.scan(count, [zeros], body)[0].history, int(node.options["exclusive"])
+    return folding.each_element(
+        source.dtype,
+        lambda at: load_padded(history, [in_order(at[axis]) - lag, *folding.position(at, [as_index(0)])], 0),
+    )
+
+
+REDUCTIONS: dict[str, tuple[Reducer, tuple[DType, ...]]] = {
+    "MEAN": (_mean, _NUMBERS),
+    "SUM": (_sum, _NUMBERS),
+    "REDUCE_PROD": (_product, _NUMBERS),
+    "REDUCE_MAX": (partial(_extreme, Fold.MAXIMUM), (*_NUMBERS, BOOL)),
+    "REDUCE_MIN": (partial(_extreme, Fold.MINIMUM), (*_NUMBERS, BOOL)),
+    "REDUCE_ANY": (partial(_plain_fold, Fold.MAXIMUM), (BOOL,)),
+    "REDUCE_ALL": (partial(_plain_fold, Fold.MINIMUM), (BOOL,)),
+}
+
+OPERATORS = {
+    **{
+        code: Support(partial(validate_reduce_operator, reducer, dtypes), type_names(dtypes))
+        for code, (reducer, dtypes) in REDUCTIONS.items()
+    },
+    "ARG_MAX": Support(partial(validate_arg_min_max_operator, Fold.MAXIMUM), type_names(_ORDERED)),
+    "ARG_MIN": Support(partial(validate_arg_min_max_operator, Fold.MINIMUM), type_names(_ORDERED)),
+    "CUMSUM": Support(validate_cumsum_operator, type_names(_PLAIN), "constant axis"),
+}
