@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextvars import ContextVar
 
 from litekiln.graph.errors import BackendUnavailableError, InvalidArgumentError
 from litekiln.kernels.backend import Backend, Program
@@ -12,10 +14,11 @@ from litekiln.kernels.primitives import Computation
 from litekiln.options import Options
 
 _logger = logging.getLogger("litekiln")
+_is_compiling_only = ContextVar("is_compiling_only", default=False)
 
 
 def create_backend(name: str, options: Options, cache: Cache) -> Backend:
-    """Each is imported only when it is wanted: LLVM is slow to load, and an OpenCL driver may not load at all."""
+    """Each is imported only when wanted: LLVM is slow to load, and an OpenCL driver may not load at all."""
     try:
         if name == "CpuAcc":
             from litekiln.kernels.cpu.backend import CpuBackend
@@ -24,7 +27,13 @@ def create_backend(name: str, options: Options, cache: Cache) -> Backend:
         if name == "GpuAcc":
             from litekiln.opencl.backend import GpuBackend
 
-            return GpuBackend(cache)
+            return GpuBackend(
+                cache,
+                options.gpu_device,
+                options.gpu_tuning_level,
+                options.gpu_tuning_file,
+                options.reduce_fp32_to_fp16,
+            )
     except (ImportError, OSError) as error:
         raise BackendUnavailableError(f"{name} cannot be loaded: {error}") from error
     from litekiln.kernels.reference import ReferenceBackend
@@ -32,13 +41,22 @@ def create_backend(name: str, options: Options, cache: Cache) -> Backend:
     return ReferenceBackend()
 
 
-def _check_target(name: str) -> None:
-    from litekiln.kernels.cpu.targets import runnable_targets
+@contextlib.contextmanager
+def compiling_only() -> Iterator[None]:
+    """Delegates created inside the block accept a target that this processor lacks, and must never run."""
+    token = _is_compiling_only.set(True)
+    try:
+        yield
+    finally:
+        _is_compiling_only.reset(token)
 
-    if name not in runnable_targets():
-        raise InvalidArgumentError(
-            f"cpu-target is {name!r}; this processor runs {', '.join(runnable_targets())}"
-        )
+
+def _check_target(name: str) -> None:
+    from litekiln.kernels.cpu.targets import TARGETS, runnable_targets
+
+    valid = list(TARGETS if _is_compiling_only.get() else runnable_targets())
+    if name not in valid:
+        raise InvalidArgumentError(f"cpu-target is {name!r}; on this processor it takes {', '.join(valid)}")
 
 
 class Backends:

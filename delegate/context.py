@@ -140,7 +140,7 @@ class Context:
         self._leave_arena(index, Allocation.DYNAMIC)
 
     def fold(self, index: int, values: Array) -> None:
-        """Fill a tensor ahead of the inference, as TfLite's own SHAPE does, for its readers to prepare with."""
+        """Fill a tensor now, as TfLite's own SHAPE does, so that its readers can prepare with it."""
         if self._tensor(index).allocation_type == Allocation.DYNAMIC:
             self._tensor(index).allocation_type = Allocation.FOLDED
         self._leave_arena(index, Allocation.FOLDED)

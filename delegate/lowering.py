@@ -126,7 +126,7 @@ def _empty(info: TensorInfo) -> Buffer:
 
 
 def lower_graph(graph: Graph, shapes: Mapping[int, Shape] | None = None) -> Computation:
-    """The whole graph. The computation's inputs are the graph's, in the order in which they are first read."""
+    """The whole graph. The computation has its inputs in the order in which they are first read."""
     lowering = Lowering(graph, shapes)
     for index in range(len(graph.operators)):
         lowering.add(index)

@@ -45,6 +45,12 @@ def _whole_number(description: str, stop: int) -> Values:
     return Values(description, lambda text: range(stop).index(int(text)))
 
 
+def _path(kind: str) -> Values:
+    return Values(
+        f"{kind}, or none", lambda text: None if text.lower() in ("", "none") else Path(text).absolute()
+    )
+
+
 _BOOL = _one_of({"true": True, "false": False, "1": True, "0": False})
 _LEVELS = {
     "trace": logging.DEBUG,
@@ -57,9 +63,7 @@ _LEVELS = {
 _OPERATOR = _one_of({code: code for code in (*BUILTIN_NUMBERS, *CUSTOM_OPERATORS)})._replace(
     description="operator names, such as CONV_2D"
 )
-_DIRECTORY = Values(
-    "a directory, or none", lambda text: None if text.lower() in ("", "none") else Path(text).absolute()
-)
+_NAME = Values("a name", lambda text: text or None)
 
 
 def _option(values: Values, default: Any, meaning: str) -> Any:
@@ -76,7 +80,7 @@ class Options:
         "The back ends, in order of preference.",
     )
     cpu_target: str | None = _option(
-        Values("a target's name", lambda text: text or None),
+        _NAME,
         None,
         "The instruction set of CpuAcc. By default it is the best that the processor has.",
     )
@@ -85,8 +89,20 @@ class Options:
         0,
         "Threads for one inference; 0 follows the interpreter. Affinity and container quotas cap it.",
     )
+    gpu_device: str | None = _option(
+        _NAME, None, "The OpenCL device of GpuAcc. By default it is the first GPU."
+    )
+    gpu_tuning_level: int = _option(
+        _whole_number("0 to 3", 4), 0, "How long GpuAcc searches for the best work-group sizes."
+    )
+    gpu_tuning_file: Path | None = _option(
+        _path("a file"), None, "Where GpuAcc keeps the results of that search."
+    )
+    reduce_fp32_to_fp16: bool = _option(_BOOL, False, "Let GpuAcc use float16 for float32 tensors.")
     cache_dir: Path | None = _option(
-        _DIRECTORY, lambda: user_cache_path("litekiln"), "Where compiled code and packed weights are kept."
+        _path("a directory"),
+        lambda: user_cache_path("litekiln"),
+        "Where compiled code and packed weights are kept.",
     )
     logging_severity: int | None = _option(
         _one_of(_LEVELS), None, "The lowest level that the `litekiln` logger prints."
@@ -107,7 +123,7 @@ TABLE = {option.name.replace("_", "-"): option for option in fields(Options)}
 
 
 def parse_options(given: Mapping[str, str]) -> Options:
-    """An option that is not given may come from the variable LITEKILN_<OPTION>, such as LITEKILN_CACHE_DIR."""
+    """An option that is not given may come from a variable, such as LITEKILN_CACHE_DIR."""
     for key in given:
         if key not in TABLE:
             raise InvalidArgumentError(f"unknown option {key!r}; the options are {', '.join(TABLE)}")

@@ -16,7 +16,7 @@ from litekiln.claim import Claim, Fragment
 from litekiln.context import Context
 from litekiln.digest import digest_nodes
 from litekiln.gate import Gate, Plan
-from litekiln.graph.errors import ExecutionError, LayerValidationError
+from litekiln.graph.errors import BackendUnavailableError, ExecutionError, LayerValidationError
 from litekiln.graph.model import ABSENT
 from litekiln.graph.tensor import Array, Shape
 from litekiln.kernels.backend import Program
@@ -88,8 +88,13 @@ class Partition:
             for tensor in self.outputs:
                 self._context.make_dynamic(tensor)
 
-    def invoke(self) -> None:
-        """The way of a program with no native entry, and of shapes that changed with no `prepare`."""
+    def invoke(self, status: int) -> None:
+        """Finish an inference: one that the gate could not start, or whose program gave it this status."""
+        if status and self.variant:
+            message = self.variant.program.failure(status)
+            if status > 0:
+                raise ExecutionError(message)
+            self._abandon(self.variant.backend, BackendUnavailableError(message))
         while True:
             variant = self._select(is_running=True)
             addresses = [self._context.data(tensor) for tensor in variant.arguments]
@@ -97,14 +102,14 @@ class Partition:
                 raise ExecutionError(f"tensor {variant.arguments[addresses.index(0)]} has no memory")
             try:
                 return variant.program.run(addresses, self.gate.threads(self._context.thread_count))
-            except ExecutionError:
-                raise
-            except Exception as error:  # such as a lost device
-                if variant.backend == "CpuRef":
-                    raise
-                self._backends.report_failure(variant.backend, error)
-                self._failed_backends.add(variant.backend)
-                self._variants.clear()
+            except BackendUnavailableError as error:
+                self._abandon(variant.backend, error)
+
+    def _abandon(self, backend: str, error: Exception) -> None:
+        """A device was lost before it wrote any tensor, so the next back end can run the same inference."""
+        self._backends.report_failure(backend, error)
+        self._failed_backends.add(backend)
+        self._variants.clear()
 
     def _select(self, is_running: bool) -> Variant:
         """Switch to the program for the inputs as they are now, and give the outputs their shapes."""

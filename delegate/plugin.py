@@ -1,4 +1,4 @@
-"""What `loader.c` calls. Each function gets five integers, of which it uses the first few, and returns one."""
+"""What `loader.c` calls. Each function gets five integers, uses the first few, and returns one."""
 
 from __future__ import annotations
 
@@ -106,11 +106,11 @@ class Plugin:
         return partition
 
     def _invoke(self) -> int:
-        if self.backends.names[0] == "CpuAcc":  # only its programs have a native entry
+        if (name := self.backends.names[0]) != "CpuRef":  # whose programs have no native entry
             try:
                 return native_invoke(self.backends.cache)
             except Exception as error:
-                self.backends.report_failure("CpuAcc", error)
+                self.backends.report_failure(name, error)
         return int(self._callbacks.invoke)
 
 
@@ -206,8 +206,5 @@ def prepare(context: int, node: int, _: int) -> int:
 
 @_reporting
 def invoke(context: int, node: int, status: int) -> int:
-    partition = _partition(node)
-    if status and partition.variant:
-        raise ExecutionError(partition.variant.program.failure(status))
-    partition.invoke()
+    _partition(node).invoke(status)
     return abi.OK

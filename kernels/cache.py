@@ -76,6 +76,15 @@ class Cache:
         """The bytes that the cache takes on disk."""
         return sum(size for _, size, _ in self._files())
 
+    def require_writable(self) -> None:
+        """Create the directory, or raise an OSError that says why nothing can be stored."""
+        if self.directory is None:
+            raise PermissionError("the cache is turned off")
+        self.directory.mkdir(0o700, parents=True, exist_ok=True)
+        _require_private(self.directory, self.directory.stat())
+        if not os.access(self.directory, os.W_OK):
+            raise PermissionError(f"{self.directory} is read-only")
+
     def clear(self) -> None:
         self._trim(0)
 
@@ -83,7 +92,7 @@ class Cache:
         if self.directory is None:
             return None
         try:
-            _require_private(self.directory.stat())
+            _require_private(self.directory, self.directory.stat())
             with _open_private(self.directory / f"{name}.entry") as file:
                 checksum, _, record = file.read().partition(b"\n")
             if checksum != _digest(record).encode() or (entry := json.loads(record))["name"] != name:
@@ -97,8 +106,7 @@ class Cache:
         if self.directory is None:
             return False
         try:
-            self.directory.mkdir(0o700, parents=True, exist_ok=True)
-            _require_private(self.directory.stat())
+            self.require_writable()
             for blob_name, blob in blobs.items():
                 path = self.directory / f"{blob_name}.blob"
                 try:
@@ -149,16 +157,16 @@ def _source_fingerprint() -> str:
     return digest.hexdigest()
 
 
-def _require_private(status: os.stat_result) -> None:
+def _require_private(path: Path, status: os.stat_result) -> None:
     """The cache holds code that this process will run. Root may fill it, as in a container image."""
     if status.st_uid not in (0, os.geteuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError("other users can write to it")
+        raise PermissionError(f"other users can write to {path}")
 
 
 @contextlib.contextmanager
 def _open_private(path: Path) -> Iterator[BinaryIO]:
     with path.open("rb") as file:
-        _require_private(os.fstat(file.fileno()))
+        _require_private(path, os.fstat(file.fileno()))
         _mark_used(path)
         yield file
 

@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("tests.support")
 
 @functools.cache
 def backends():
-    """Every back end that can run here, or those that LITEKILN_TEST_BACKENDS lists, such as CpuRef,CpuAcc:avx2."""
+    """Every back end that can run here, unless narrowed as in LITEKILN_TEST_BACKENDS=CpuRef,CpuAcc:avx2."""
     if chosen := os.environ.get("LITEKILN_TEST_BACKENDS"):
         return chosen.split(",")
     from litekiln.backends import create_backend

@@ -1,4 +1,4 @@
-"""A conformance case: a model, its inputs and the oracle's outputs. It can be saved and run in another host."""
+"""A conformance case: a model, its inputs and the oracle's outputs. It can be saved for another host."""
 
 import hashlib
 import json

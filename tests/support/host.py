@@ -1,4 +1,4 @@
-"""Runs models in whichever TfLite runtime is installed. Other hosts import this too, so it needs no pytest."""
+"""Runs models in whichever TfLite runtime is installed. Other hosts import it, so it needs no pytest."""
 
 import contextlib
 import logging.handlers

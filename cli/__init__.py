@@ -1,0 +1,1 @@
+"""The `litekiln` command: one file for each subcommand."""

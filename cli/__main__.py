@@ -1,0 +1,5 @@
+import sys
+
+from litekiln.cli.main import main
+
+sys.exit(main())

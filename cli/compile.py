@@ -1,0 +1,69 @@
+"""litekiln compile: fills the cache, for a container image or a slow board."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from ai_edge_litert.interpreter import Interpreter, load_delegate
+
+from litekiln import library_path
+from litekiln.backends import compiling_only
+from litekiln.cli.session import add_delegate_options, delegate_options, read_tflite, runtime_errors
+from litekiln.graph.errors import ExecutionError, InvalidArgumentError
+from litekiln.kernels.cache import Cache
+from litekiln.options import parse_options
+from litekiln.plugin import observe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL", help="a .tflite file")
+    parser.add_argument(
+        "--shapes",
+        action="append",
+        type=_input_shapes,
+        help="compile for these input shapes, such as 1,224,224,3:1,10, not the file's; it may be repeated",
+    )
+    add_delegate_options(parser)
+
+
+def _input_shapes(text: str) -> list[list[int]]:
+    return [[int(size) for size in shape.split(",") if size] for shape in text.split(":")]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = delegate_options(arguments)
+    parsed = parse_options(options)
+    cache = Cache(parsed.cache_dir)
+    cache.require_writable()
+    for path in arguments.models:
+        content = read_tflite(path)
+        with runtime_errors(f"compile {path}"), compiling_only(), observe() as observation:
+            delegate = load_delegate(library_path(), options)
+            interpreter = Interpreter(model_content=content, experimental_delegates=[delegate])
+            for shapes in arguments.shapes or [None]:
+                _allocate(interpreter, shapes)
+        backends = [partition.variant.backend for partition in observation.partitions if partition.variant]
+        if others := set(backends).difference(parsed.backends):
+            raise ExecutionError(f"{path} could only be prepared for {', '.join(sorted(others))}")
+        print(f"{path}: partitions compiled: {len(backends)}")
+    print(f"{cache.directory} holds {cache.size() / 1e6:.1f} MB")
+    return 0
+
+
+def _allocate(interpreter: Any, shapes: list[list[int]] | None) -> None:
+    """Allocating prepares the partitions, and that compiles them."""
+    if shapes is None:
+        for key in interpreter.get_signature_list():
+            # A signature's runner allocates only when it is called, which would also run it.
+            interpreter._interpreter.AllocateTensors(
+                interpreter._interpreter.GetSubgraphIndexFromSignature(key)
+            )
+    else:
+        details = interpreter.get_input_details()
+        if len(shapes) != len(details):
+            raise InvalidArgumentError(f"--shapes gives {len(shapes)} shapes for {len(details)} inputs")
+        for detail, shape in zip(details, shapes, strict=True):
+            interpreter.resize_tensor_input(detail["index"], shape)
+    interpreter.allocate_tensors()
