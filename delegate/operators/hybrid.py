@@ -89,7 +89,7 @@ def lower_hybrid(
 
 
 def apply_activation(value: Expr, activation: str) -> Expr:
-    """The fused activation of dynamic-range matrix products and of LSTM cells, which know more than clamps."""
+    """For dynamic-range matrix products and LSTM cells, whose activations may be more than clamps."""
     if activation == "SIGN_BIT":
         return select(bitcast(value, INT32) < 0, 1.0, 0.0)
     if activation in ("TANH", "SIGMOID"):

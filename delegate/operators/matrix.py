@@ -40,7 +40,7 @@ _FULLY_CONNECTED_WEIGHTS: WeightTypes = {
     FLOAT32: (FLOAT32, INT8, UINT8, INT4),
     UINT8: (UINT8,),
     INT8: (INT8, INT4),
-    INT16: (INT8, INT4),
+    INT16: (INT8, INT4, INT16),
 }
 _MATMUL_WEIGHTS: WeightTypes = {FLOAT32: (FLOAT32, INT8), INT8: (INT8,), INT16: (INT16, INT8)}
 _CLIPPING = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6")
@@ -52,7 +52,9 @@ def validate_fully_connected_operator(node: Node) -> Buffer:
     if (rows.dtype, weights.dtype, node.output.dtype) != (UINT8, UINT8, INT16):
         check_types(node, rows, weights, _FULLY_CONNECTED_WEIGHTS)
     require(weights.dtype is not INT4 or is_symmetric(weights), "int4 weights must have a zero point of 0")
-    bias = read_bias(node, rows, node.optional_input(2))
+    # With int16 weights, and only then, the bias is int32 unless the options say otherwise.
+    is_narrow = weights.dtype is INT16 and node.options["quantized_bias_type"] is FLOAT32
+    bias = read_bias(node, rows, node.optional_input(2), INT32 if is_narrow else None)
     product = matrix_product(node.build, rows.buffer, weights.buffer, bias)
     return node.build.view(_lower_fully_connected(node, product), node.output.shape)
 
@@ -64,9 +66,11 @@ def _lower_fully_connected(node: Node, product: Product) -> Buffer:
     require(activation in _CLIPPING, f"the fused activation {activation} needs dynamic-range weights")
     if rows.dtype.is_float:
         return lower_float(node, product)
-    scales, rounding = weight_scales(weights, 0), Rounding.FLOAT64
+    scales, rounding, sums = weight_scales(weights, 0), Rounding.FLOAT64, sum_type(node, rows)
+    if weights.dtype is INT16:
+        rounding, sums = Rounding.WIDE, INT64
     weight_zero = weights.zero_point if len(scales) == 1 else 0
-    if getattr(weights, "is_sparse", False):  # TfLite has only its optimised kernel for these
+    if weights.is_sparse:  # TfLite has only its optimised kernel for these
         require(
             rows.dtype is weights.dtype is INT8 and not weight_zero,
             "quantized sparse weights must be symmetric int8, with int8 input",
@@ -75,7 +79,7 @@ def _lower_fully_connected(node: Node, product: Product) -> Buffer:
     scaling = output_scaling(node, rows, scales, rounding)
     if len(scales) == 1:
         check_bias_scale(node, rows, weights, node.optional_input(2))
-    return lower_integer(node, product, (rows.zero_point, weight_zero), scaling, sum_type(node, rows))
+    return lower_integer(node, product, (rows.zero_point, weight_zero), scaling, sums)
 
 
 def _lower_dynamic(node: Node, product: Product, channel_axis: int, activation: str = "NONE") -> Buffer:
@@ -102,6 +106,8 @@ def _lower_matmul(node: Node, product: Product) -> Buffer:
         require(is_symmetric(left) and is_symmetric(right), "an int32 output needs zero points of 0")
         return product.contract(node.build, node.output.dtype, _unchanged)
     if left.dtype.is_float:
+        # Over more, TfLite takes one row's scale for another's, and the results could not be checked.
+        require(len(node.output.shape) <= 3, "dynamic range allows at most one batch axis")
         return _lower_dynamic(node, product, len(right.shape) - (2 if node.options["adj_y"] else 1))
     is_wide = left.dtype is INT16
     require(not is_wide or right.zero_point == 0, "int16 input needs weights with a zero point of 0")
@@ -148,10 +154,12 @@ def _broadcast(build: Builder, source: Buffer, shape: Shape) -> Buffer:
 OPERATORS: dict[str, Support] = {
     "FULLY_CONNECTED": Support(
         validate_fully_connected_operator,
-        "float32, int8, uint8, int16 with int8 weights, dynamic range, int4 and sparse weights",
+        "float32, int8, uint8, int16 with int8 or int16 weights, dynamic range, int4 and sparse weights",
         "no shuffled weights",
     ),
     "BATCH_MATMUL": Support(
-        validate_batch_matmul_operator, "float32, int8 (to int8 or int32), int16, dynamic range"
+        validate_batch_matmul_operator,
+        "float32, int8 (to int8 or int32), int16, dynamic range",
+        "dynamic range up to rank 3",
     ),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class Product:
     source: Buffer
     weights: Buffer
     shape: Shape
-    window: Window = Window()
+    window: Window = field(default_factory=Window)
     bias: Buffer | None = None
 
     def contract(
@@ -93,11 +93,11 @@ def sum_type(node: Node, source: Input) -> DType:
     return INT32 if stated is INT32 else INT64
 
 
-def read_bias(node: Node, source: Input, bias: Input | None) -> Buffer | None:
-    """The bias as a vector."""
+def read_bias(node: Node, source: Input, bias: Input | None, dtype: DType | None = None) -> Buffer | None:
+    """The bias as a vector. Its type must be `dtype`, by default that of the sums."""
     if bias is None:
         return None
-    expected = sum_type(node, source)
+    expected = dtype or sum_type(node, source)
     require(bias.dtype is expected, f"the bias must be {expected} here, not {bias.dtype}")
     require(bias.dtype.is_float or is_symmetric(bias), "the bias must have a zero point of 0")
     return node.build.view(bias.buffer, (bias.buffer.size,))

@@ -11,6 +11,7 @@ from litekiln.operators import (
     gathering,
     generating,
     joining,
+    lstm,
     matrix,
     normalization,
     padding,
@@ -41,6 +42,7 @@ _FAMILIES: list[dict[str, Support]] = [
     resizing.OPERATORS,
     slicing.OPERATORS,
     convolution.OPERATORS,
+    lstm.OPERATORS,
     matrix.OPERATORS,
     pooling.OPERATORS,
 ]

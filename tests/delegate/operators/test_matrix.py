@@ -71,6 +71,12 @@ def test_signed_weights_with_a_zero_point(backend, scheme):
     assert_conforms(backend, fully_connected(replace(SCHEMES[scheme], weight_zero=-9), MATRICES[:2]))
 
 
+@pytest.mark.parametrize(("bias", "stated"), [(INT32, FLOAT32), (INT64, INT64)], ids=str)
+def test_int16_weights(backend, bias, stated):
+    scheme = Scheme(INT16, INT16, bias, is_per_channel=bias is INT64)
+    assert_conforms(backend, fully_connected(scheme, MATRICES[:4], quantized_bias_type=stated))
+
+
 def test_uint8_to_int16(backend):
     options = {"dtype": INT16, "quantization": Quantization.per_tensor(2**-12, 5)}
     assert_conforms(backend, fully_connected("uint8", MATRICES[::2], **options))
@@ -134,7 +140,7 @@ def test_batch_matmul_to_int32(backend):
 
 @pytest.mark.parametrize(("scheme", "is_asymmetric"), [("dynamic", True), ("dynamic-one-scale", False)])
 def test_dynamic_range_batch_matmul(backend, scheme, is_asymmetric):
-    cases = [(*case[:4], True) for case in PRODUCTS] + [((1, 3, 4, 9), (9, 17), False, False, True)]
+    cases = [(*case[:4], True) for case in PRODUCTS]
     assert_conforms(backend, batch_matmul(scheme, cases, asymmetric_quantize_inputs=is_asymmetric))
 
 
@@ -160,6 +166,7 @@ REFUSALS = [
     (sparse("int16", 16), "sparse weights must be symmetric int8"),
     (with_operand(batch_matmul("int8-ties", PRODUCTS[:1]), 1, dtype=FLOAT32), "cannot have float32 weights"),
     (batch_matmul(MATMUL_SCHEMES["int8"], PRODUCTS[:1], dtype=INT32), "an int32 output needs zero points"),
+    (batch_matmul("dynamic", BROADCASTS[2:]), "at most one batch axis"),
     (batch_matmul("int8", PRODUCTS[:1]), "per-axis quantization"),
     (with_operand(batch_matmul("int16-int32", PRODUCTS[:1]), 1, quantization=SHIFTED), "zero point of 0"),
     (
