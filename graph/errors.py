@@ -35,3 +35,7 @@ class ModelNotFoundError(LitekilnError, FileNotFoundError):
 
 class FileAccessError(LitekilnError, OSError):
     """A file cannot be read or written."""
+
+
+class MissingDependencyError(LitekilnError, ImportError):
+    """A feature needs an extra that is not installed."""

@@ -1,0 +1,156 @@
+"""Casts, activations that TfLite lacks, reductions, and operators that work along one axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from litekiln.graph import DType, TensorInfo, get_unsigned_axis
+from litekiln.graph.errors import UnsupportedError
+from litekiln.graph.shapes.operands import check
+from litekiln.parsers.builder.draft import STORABLE, indices
+from litekiln.parsers.builder.movement import move_axis, reverse, squeeze
+from litekiln.parsers.builder.value import Value, apply
+
+# erf(x) = tanh(x * P(x^2)) to within 1e-7: a least-squares fit, with the highest power first.
+_ERF = (
+    1.507450372e-07,
+    -5.811252936e-06,
+    8.841860234e-05,
+    -6.215585002e-04,
+    -1.90211215e-04,
+    0.1027685816,
+    1.128379294,
+)
+
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "MEAN": np.mean,
+    "SUM": np.sum,
+    "REDUCE_PROD": np.prod,
+    "REDUCE_MAX": np.max,
+    "REDUCE_MIN": np.min,
+    "REDUCE_ALL": np.all,
+    "REDUCE_ANY": np.any,
+}
+
+
+def cast(value: Value, dtype: DType) -> Value:
+    if dtype is value.dtype:
+        return value
+    if value.data is not None:
+        return Value.constant(value.draft, value.data.astype(dtype.numpy))
+    if dtype not in STORABLE:
+        raise UnsupportedError(f"casts to {dtype} are not supported")
+    index = value.draft.emit("CAST", [value.index], dtype=dtype)
+    return Value(value.draft, value.shape, dtype, value.order, index)
+
+
+def clip(value: Value, least: Value | float | None, greatest: Value | float | None) -> Value:
+    value = value if least is None else apply("MAXIMUM", value, least)
+    return value if greatest is None else apply("MINIMUM", value, greatest)
+
+
+def erf(value: Value) -> Value:
+    square = apply("SQUARE", value)
+    polynomial = value.like(_ERF[0])
+    for coefficient in _ERF[1:]:
+        polynomial = polynomial * square + coefficient
+    return apply("TANH", value * polynomial)
+
+
+def reciprocal(value: Value) -> Value:
+    return value.like(1) / value
+
+
+def softplus(value: Value) -> Value:
+    """log(1 + exp(x)), in a form that does not overflow."""
+    return apply("RELU", value) + apply("LOG", apply("EXP", apply("ABS", value) * -1) + 1)
+
+
+def softsign(value: Value) -> Value:
+    return value / (apply("ABS", value) + 1)
+
+
+def elu(value: Value, alpha: float) -> Value:
+    result = apply("ELU", value)
+    return result if alpha == 1 else apply("LEAKY_RELU", result, alpha=alpha)
+
+
+def selu(value: Value, alpha: float = 1.6732632, gamma: float = 1.050701) -> Value:
+    return elu(value, alpha) * gamma
+
+
+def reduce(code: str, value: Value, axes: Sequence[int], keep_dims: bool = True) -> Value:
+    axes = sorted({get_unsigned_axis(value.rank, axis) for axis in axes})
+    if value.data is not None:
+        return value.like(_REDUCTIONS[code](value.data, axis=tuple(axes), keepdims=keep_dims))
+    if any(value.shape[axis] != 1 for axis in axes):
+        places = indices(sorted(map(value.order.index, axes)))
+        index = value.draft.emit(code, [value.stored(value.order), places], keep_dims=True)
+        value = Value.tensor(value.draft, index, value.order)
+    return value if keep_dims else squeeze(value, axes)
+
+
+def arg_extreme(code: str, value: Value, axis: int, dtype: DType, last: bool = False) -> Value:
+    """ARG_MAX or ARG_MIN, without the axis. Of equal values it finds the first, or else the `last`."""
+    axis = get_unsigned_axis(value.rank, axis)
+    if last:
+        found = arg_extreme(code, reverse(value, axis), axis, dtype)
+        return found.like(value.shape[axis] - 1) - found
+    check(dtype in (DType.INT32, DType.INT64), f"indices must be int32 or int64, not {dtype}")
+    inputs = [value.stored(value.order), indices(value.order.index(axis))]
+    order = [other - (other > axis) for other in value.order if other != axis]
+    return Value.tensor(value.draft, value.draft.emit(code, inputs, output_type=dtype), order)
+
+
+def _innermost(value: Value, axis: int) -> list[int]:
+    """The order nearest to the value's that ends in `axis`."""
+    axis = get_unsigned_axis(value.rank, axis)
+    return [*[other for other in value.order if other != axis], axis]
+
+
+def softmax(code: str, value: Value, axis: int) -> Value:
+    """SOFTMAX or LOG_SOFTMAX along any axis."""
+    order = _innermost(value, axis)
+    return Value.tensor(value.draft, value.draft.emit(code, [value.stored(order)]), order)
+
+
+def top_k(value: Value, count: int, axis: int) -> tuple[Value, Value]:
+    """The greatest values along an axis, in falling order, and their int32 positions."""
+    rows, tensors = move_axis(value, axis, -1), value.draft.builder.graph.tensors
+    check(0 < count <= rows.shape[-1], f"cannot take the top {count} of {rows.shape[-1]}")
+    shape = (*rows.shape[:-1], count)
+    outputs = value.draft.emit_many("TOPK_V2", [rows.stored(), indices(count)], shapes=[shape, shape])
+    tensors[outputs[1]] = replace(tensors[outputs[1]], info=TensorInfo(shape, DType.INT32))
+    greatest, positions = (move_axis(Value.tensor(value.draft, index), -1, axis) for index in outputs)
+    return greatest, positions
+
+
+def cumulative_sum(value: Value, axis: int, exclusive: bool, backwards: bool) -> Value:
+    place = indices(value.order.index(get_unsigned_axis(value.rank, axis)))
+    index = value.draft.emit(
+        "CUMSUM", [value.stored(value.order), place], exclusive=exclusive, reverse=backwards
+    )
+    return Value.tensor(value.draft, index, value.order)
+
+
+def standardize(value: Value, axes: Sequence[int], epsilon: float) -> Value:
+    """Shift and scale to a mean of 0 and a variance of 1 over the given axes."""
+    centred = value - reduce("MEAN", value, axes)
+    return centred * apply("RSQRT", reduce("MEAN", apply("SQUARE", centred), axes) + epsilon)
+
+
+def batch_norm(
+    value: Value, scale: Value, shift: Value, mean: Value, variance: Value, epsilon: float
+) -> Value:
+    """With the channels last. Constant statistics give one MUL and one ADD, which fold into a convolution."""
+    for parameter in (scale, shift, mean, variance):
+        check(
+            parameter.shape == value.shape[-1:],
+            f"statistics of shape {parameter.shape} do not suit {value.shape[-1]} channels",
+        )
+    gain = scale * apply("RSQRT", variance + epsilon)
+    return value * gain + (shift - mean * gain)

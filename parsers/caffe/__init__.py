@@ -1,0 +1,1 @@
+"""Caffe: `reader` opens a network and its weights, and `layers` translates them."""

@@ -1,0 +1,1 @@
+"""TensorFlow: `reader` opens a frozen GraphDef, and the other modules translate its operators."""
