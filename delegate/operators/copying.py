@@ -10,20 +10,21 @@ from litekiln.graph.tensor import Array, DType
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.expression import INT32, INT64, Expr, load
 from litekiln.kernels.indexing import look_up
+from litekiln.operators.elementwise import type_names
 from litekiln.operators.node import Input, Node, Operand, require
+from litekiln.operators.quantized import QUANTIZED, require_same_type, require_symmetric_int16
 
 Types = frozenset[DType]
 
-QUANTIZED: Types = frozenset({DType.INT8, DType.UINT8, DType.INT16})
 INT32_ONLY: Types = frozenset({INT32})
 INDICES: Types = frozenset({INT32, INT64})
-NUMBERS: Types = QUANTIZED | INDICES | {DType.FLOAT32}
+NUMBERS: Types = INDICES | {DType.FLOAT32, *QUANTIZED}
 USUAL: Types = NUMBERS | {DType.BOOL, DType.FLOAT16}
 ANY: Types = USUAL | {DType.UINT16, DType.UINT32, DType.FLOAT64}
 
 
 def listed(types: Types) -> str:
-    return "any but int4" if types == ANY else ", ".join(str(dtype) for dtype in DType if dtype in types)
+    return "any but int4" if types == ANY else type_names(dtype for dtype in DType if dtype in types)
 
 
 def require_type(operand: Operand, types: Types, role: str) -> None:
@@ -32,10 +33,8 @@ def require_type(operand: Operand, types: Types, role: str) -> None:
 
 def require_copyable(node: Node, types: Types, *sources: Input) -> None:
     """The sources and the outputs have one type, which is among `types`."""
-    dtype = sources[0].dtype
     require_type(sources[0], types, "operands")
-    for operand in (*sources, *node.outputs):
-        require(operand.dtype is dtype, f"operand types differ: {dtype}, {operand.dtype}")
+    require_same_type(*sources, *node.outputs)
 
 
 def copied_input(node: Node, types: Types, position: int = 0, largest_rank: int | None = None) -> Input:
@@ -54,11 +53,6 @@ def is_quantized_alike(first: Operand, second: Operand) -> bool:
 def require_quantized_alike(node: Node, *sources: Operand) -> None:
     is_alike = all(is_quantized_alike(source, output) for source in sources for output in node.outputs)
     require(is_alike, "the inputs and the output differ in scale or zero point")
-
-
-def require_symmetric_int16(*operands: Operand) -> None:
-    is_symmetric = all(operand.dtype is not DType.INT16 or not operand.zero_point for operand in operands)
-    require(is_symmetric, "int16 operands must have a zero point of 0")
 
 
 def require_quantization_kept(node: Node, source: Operand) -> None:

@@ -24,9 +24,9 @@ from litekiln.operators.copying import (
     only_element,
     require_copyable,
     require_quantized_alike,
-    require_symmetric_int16,
 )
 from litekiln.operators.node import Node, Operand, Support, require
+from litekiln.operators.quantized import require_symmetric_int16
 
 CONCATENATION_TYPES: Types = USUAL | {DType.UINT32}
 PACK_TYPES: Types = NUMBERS | {DType.UINT32}

@@ -10,7 +10,6 @@ from litekiln.operators.copying import (
     ANY,
     INDICES,
     INT32_ONLY,
-    QUANTIZED,
     USUAL,
     copied_input,
     integers,
@@ -22,6 +21,7 @@ from litekiln.operators.copying import (
     require_quantized_alike,
 )
 from litekiln.operators.node import Node, Support, require
+from litekiln.operators.quantized import QUANTIZED
 
 LARGEST_PADDED_RANK = 5
 

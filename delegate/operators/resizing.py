@@ -15,7 +15,6 @@ from litekiln.kernels.requantize import per_channel, rounding_shift
 from litekiln.operators.copying import (
     ANY,
     INT32_ONLY,
-    QUANTIZED,
     Types,
     copied_input,
     integers,
@@ -23,8 +22,9 @@ from litekiln.operators.copying import (
     tabulated,
 )
 from litekiln.operators.node import Node, Support
+from litekiln.operators.quantized import QUANTIZED
 
-BILINEAR_TYPES: Types = QUANTIZED | {FLOAT32}
+BILINEAR_TYPES: Types = frozenset({FLOAT32, *QUANTIZED})
 NEAREST_TYPES: Types = ANY - {INT64, DType.FLOAT64}
 
 ROWS, COLUMNS = 1, 2
