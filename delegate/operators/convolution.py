@@ -163,7 +163,12 @@ def _lower_transposed(node: Node, image: Input, bias: Input | None) -> Buffer:
     So a stride-1 convolution gives a whole block as its channels, and no inserted zero is multiplied.
     """
     weights, build, shape = node.input(1), node.build, node.output.shape
-    axes = shapes.windows(node.options, shape[1:3], weights.shape[1:3])
+    axes = [  # a block need not reach past the output
+        axis._replace(stride=min(axis.stride, max(axis.before + extent, 1)))
+        for axis, extent in zip(
+            shapes.windows(node.options, shape[1:3], weights.shape[1:3]), shape[1:3], strict=True
+        )
+    ]
     places = axes[0].stride * axes[1].stride
     taps = [-(-axis.size // axis.stride) for axis in axes]
     first = [axis.before // axis.stride for axis in axes]  # padding crops the blocks before these

@@ -9,8 +9,7 @@ import numpy as np
 from litekiln.graph.tensor import Shape
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.builder import Builder
-from litekiln.kernels.expression import Expr
-from litekiln.kernels.indexing import Indices, load_broadcast
+from litekiln.kernels.indexing import load_broadcast
 from litekiln.kernels.requantize import Rounding
 from litekiln.operators.hybrid import ROWS, apply_activation, lower_hybrid
 from litekiln.operators.node import Input, Node, Support, require
@@ -104,7 +103,7 @@ def _lower_matmul(node: Node, product: Product) -> Buffer:
     left, right = node.inputs
     if right.dtype.is_float or node.output.dtype is INT32:
         require(is_symmetric(left) and is_symmetric(right), "an int32 output needs zero points of 0")
-        return product.contract(node.build, node.output.dtype, _unchanged)
+        return product.contract(node.build, node.output.dtype, product.biased)
     if left.dtype.is_float:
         # Over more, TfLite takes one row's scale for another's, and the results could not be checked.
         require(len(node.output.shape) <= 3, "dynamic range allows at most one batch axis")
@@ -116,10 +115,6 @@ def _lower_matmul(node: Node, product: Product) -> Buffer:
     scaling = output_scaling(node, left, scales, Rounding.WIDE if is_wide else Rounding.DOUBLE)
     zero_points = left.zero_point, right.zero_point
     return lower_integer(node, product, zero_points, scaling, INT64 if is_wide else INT32)
-
-
-def _unchanged(total: Expr, _: Indices) -> Expr:
-    return total
 
 
 def _batched_product(node: Node, left: Input, right: Input) -> Product:
