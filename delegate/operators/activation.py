@@ -44,7 +44,7 @@ def _relu(node: Node, value: Expr) -> Expr:
 def _quantized_relu(node: Node, value: Expr) -> Expr:
     source, output = node.input(0), node.output
     require_symmetric_int16(source, output)
-    return rescale(value - source.zero_point, single(source.scale / output.scale), output, node.operator.code)
+    return rescale(value - source.zero_point, source.scale / output.scale, output, node.operator.code)
 
 
 def _leaky_relu(node: Node, value: Expr) -> Expr:
@@ -54,13 +54,13 @@ def _leaky_relu(node: Node, value: Expr) -> Expr:
 def _quantized_leaky_relu(node: Node, value: Expr) -> Expr:
     source, output, alpha = node.input(0), node.output, single(node.options["alpha"])
     require_symmetric_int16(source, output)
-    value, slope = value - source.zero_point, single(single(source.scale * alpha) / output.scale)
+    value, slope = value - source.zero_point, source.scale * alpha / output.scale
     require(abs(slope) < 2**30, f"alpha {alpha:g} is out of range")
     if slope < 0:  # the negation follows the rounding, which is not symmetric
         leaked = clamp(output.zero_point - requantize(value, Requantization.of(-slope)), *output.dtype.limits)
     else:
         leaked = rescale(value, slope, output)
-    return select(value < 0, leaked, rescale(value, single(source.scale / output.scale), output))
+    return select(value < 0, leaked, rescale(value, source.scale / output.scale, output))
 
 
 def _prelu(_: Node, value: Expr, alpha: Expr) -> Expr:
@@ -70,9 +70,9 @@ def _prelu(_: Node, value: Expr, alpha: Expr) -> Expr:
 def _quantized_prelu(node: Node, value: Expr, alpha: Expr) -> Expr:
     (source, slopes), output = node.inputs, node.output
     require_quantized(source, slopes, output)
-    value, slope = value - source.zero_point, single(single(source.scale * slopes.scale) / output.scale)
+    value, slope = value - source.zero_point, source.scale * slopes.scale / output.scale
     leaked = rescale(value * (alpha - slopes.zero_point), slope, output)
-    return select(value < 0, leaked, rescale(value, single(source.scale / output.scale), output))
+    return select(value < 0, leaked, rescale(value, source.scale / output.scale, output))
 
 
 def validate_prelu_operator(node: Node) -> Buffer:
@@ -129,8 +129,8 @@ def _quantized_hard_swish(node: Node, value: Expr) -> Expr:
     source, output, short = node.input(0), node.output, DType.INT16.limits
     gain, gain_exponent = _short_multiplier(single(source.scale / 128 / output.scale))
     gate_gain, gate_exponent = _short_multiplier(single(source.scale / 128 / (3 / 32768)))
-    require(gain_exponent <= 0, "the output's scale is too small for the input's")
-    require(gate_exponent <= 16, "the input's scale is too large")
+    require(-16 < gain_exponent <= 0, "the output's scale is out of range for the input's")
+    require(-16 < gate_exponent <= 16, "the input's scale is out of range")
 
     def formula(stored: Expr) -> Expr:
         fine = (stored - source.zero_point) << 7

@@ -19,13 +19,14 @@ from litekiln.kernels.expression import (
     check,
     clamp,
     constant,
+    equal,
     maximum,
     minimum,
     not_equal,
     select,
 )
 from litekiln.kernels.operations import Op
-from litekiln.kernels.requantize import Requantization, quantize_multiplier, requantize, rounding_shift
+from litekiln.kernels.requantize import quantize_multiplier, rounding_shift
 from litekiln.operators import fixed_point
 from litekiln.operators.elementwise import (
     FLOAT,
@@ -45,10 +46,10 @@ from litekiln.operators.quantized import (
     activation_range,
     clamp_to_activation,
     fused_activation,
+    on_common_scale,
     power_of_two_exponent,
     require_symmetric_int16,
     rescale,
-    single,
 )
 
 Combine = Callable[[Expr, Expr], Expr]
@@ -57,18 +58,10 @@ _LONGEST_PRODUCT = 64  # a greater power is more accurate through exp and log
 
 
 def _arithmetic(combine: Combine, node: Node, left: Expr, right: Expr) -> Expr:
+    if node.output.dtype is DType.UINT32:
+        require(fused_activation(node) != "RELU_N1_TO_1", "uint32 cannot hold the bounds of RELU_N1_TO_1")
     result = clamp_to_activation(cast(combine(left, right), node.output.dtype), fused_activation(node))
     return clamp(result, -_FLOAT16_MAX, _FLOAT16_MAX) if node.output.dtype is DType.FLOAT16 else result
-
-
-def _on_common_scale(node: Node, values: tuple[Expr, Expr], bits: int) -> tuple[Expr, Expr, float]:
-    """Both operands in steps of twice the coarser scale over 2 ** bits, and that step."""
-    unit = 2 * max(operand.scale for operand in node.inputs)
-    left, right = (
-        requantize((value - operand.zero_point) << bits, Requantization.of(operand.scale / unit))
-        for value, operand in zip(values, node.inputs, strict=True)
-    )
-    return left, right, unit / 2**bits
 
 
 def _scale_down(node: Node, value: Expr, step: float) -> Expr:
@@ -95,7 +88,7 @@ def _quantized_sum(combine: Combine, node: Node, left: Expr, right: Expr) -> Exp
     if shifts := _power_of_two_shifts(node):
         result = combine(rounding_shift(left, shifts[0]), rounding_shift(right, shifts[1]))
         return clamp(result, *activation_range(fused_activation(node), node.output))
-    left, right, step = _on_common_scale(node, (left, right), 15 if node.output.dtype is DType.INT16 else 20)
+    left, right, step = on_common_scale(node, (left, right), 15 if node.output.dtype is DType.INT16 else 20)
     return _scale_down(node, combine(left, right), step)
 
 
@@ -117,7 +110,7 @@ def _squared_difference(left: Expr, right: Expr) -> Expr:
 
 
 def _quantized_squared_difference(node: Node, left: Expr, right: Expr) -> Expr:
-    left, right, step = _on_common_scale(node, (left, right), 7)
+    left, right, step = on_common_scale(node, (left, right), 7)
     return _scale_down(node, _squared_difference(left, right), step * step)
 
 
@@ -130,18 +123,22 @@ def _nonzero_for_div(divisor: Expr) -> Expr:
 
 
 def _quotient(left: Expr, right: Expr) -> Expr:
-    return left / (right if right.dtype.is_float else _nonzero_for_div(right))
+    if left.dtype.is_float:
+        return left / right
+    least, greatest = left.dtype.limits
+    return select(equal(left, least) & equal(right, -1), greatest, left / _nonzero_for_div(right))
 
 
 def _quantized_quotient(node: Node, left: Expr, right: Expr) -> Expr:
     (first, second), output = node.inputs, node.output
-    mantissa, exponent = quantize_multiplier(single(first.scale / single(second.scale * output.scale)))
+    mantissa, exponent = quantize_multiplier(first.scale / (second.scale * output.scale))
+    # Past this, TfLite shifts its largest quotients by a negative count, which is undefined.
+    require(exponent <= 31 - 8 * output.dtype.size, "the output's scale is too small for the inputs' scales")
     divisor = _nonzero_for_div(right - second.zero_point)
     dividend = select(divisor < 0, -(left - first.zero_point), left - first.zero_point)
     headroom = fixed_point.leading_zeros(dividend ^ (dividend >> 31)) - 1
     quotient = fixed_point.multiply(dividend << headroom, fixed_point.reciprocal(abs(divisor)))
     shift = fixed_point.leading_zeros(abs(divisor)) - headroom + (int(exponent) - 31)
-    require(exponent <= 15, "the output's scale is too small for the inputs' scales")
     scaled = fixed_point.scale_by(quotient, constant(int(mantissa), INT32), shift)
     return clamp(scaled + output.zero_point, *activation_range(fused_activation(node), output))
 
@@ -214,7 +211,7 @@ def _power(node: Node, base: Expr, exponent: Expr) -> Expr:
 
 
 def _sum_of_all(_: Node, *values: Expr) -> Expr:
-    return reduce(operator.add, values)
+    return reduce(lambda total, value: clamp_to_activation(total + value, "NONE"), values)
 
 
 _ORDERED = (*FLOATS, *INTEGERS, *QUANTIZED)

@@ -13,38 +13,39 @@ from litekiln.kernels.indexing import Indices, load_broadcast
 from litekiln.kernels.requantize import Requantization, requantize
 from litekiln.operators.elementwise import FLOATS, INTEGERS, Rule, family, ignoring_node
 from litekiln.operators.node import Node, Support, require
-from litekiln.operators.quantized import EIGHT_BIT, QUANTIZED, require_same_type
+from litekiln.operators.quantized import QUANTIZED, on_common_scale, require_same_type
 
 Compare = Callable[[Expr, Expr], Expr]
-_NUMBERS = (*FLOATS, *INTEGERS)
+_NUMBERS = (*FLOATS, *INTEGERS, DType.INT16)
 
 
-def _compare_quantized(compare: Compare, node: Node, *values: Expr) -> Expr:
-    """TfLite compares real values that it has rounded to 256ths."""
+def _compare_quantized(compare: Compare, node: Node, left: Expr, right: Expr) -> Expr:
     first, second = node.inputs
-    require(max(first.scale, second.scale) < 1, "the inputs' scales must be less than 1")
-    if first.quantization == second.quantization and first.scale >= 2 / 256:  # that rounding keeps the order
-        return compare(*values)
+    is_alike = first.quantization == second.quantization
+    if first.dtype is DType.INT16:
+        return compare(left, right) if is_alike else compare(*on_common_scale(node, (left, right), 14)[:2])
+    # TfLite rounds 8-bit operands to 256ths of a real unit, which merges the values of a finer scale.
+    require(max(first.scale, second.scale) < 1, "the scales of 8-bit inputs must be less than 1")
+    if is_alike and first.scale >= 2 / 256:
+        return compare(left, right)
     return compare(
-        *(
-            requantize((value - operand.zero_point) << 8, Requantization.of(operand.scale))
-            for value, operand in zip(values, node.inputs, strict=True)
-        )
+        requantize((left - first.zero_point) << 8, Requantization.of(first.scale)),
+        requantize((right - second.zero_point) << 8, Requantization.of(second.scale)),
     )
 
 
-def _comparison(compare: Compare, plain: tuple[DType, ...], quantized: tuple[DType, ...]) -> Rule:
-    formulas = ignoring_node(compare), partial(_compare_quantized, compare)
-    return Rule(formulas[0], (*_NUMBERS, *plain), formulas[1], quantized, "quantized scales below 1")
+def _comparison(compare: Compare, *other_types: DType) -> Rule:
+    plain_types, quantized = (*_NUMBERS, *other_types), partial(_compare_quantized, compare)
+    return Rule(ignoring_node(compare), plain_types, quantized, QUANTIZED, "8-bit scales below 1")
 
 
 PREDICATES = {
-    "EQUAL": _comparison(equal, (BOOL, DType.INT16), QUANTIZED),
-    "NOT_EQUAL": _comparison(not_equal, (BOOL,), QUANTIZED),
-    "LESS": _comparison(operator.lt, (DType.INT16,), EIGHT_BIT),
-    "LESS_EQUAL": _comparison(operator.le, (DType.INT16,), EIGHT_BIT),
-    "GREATER": _comparison(operator.gt, (DType.INT16,), EIGHT_BIT),
-    "GREATER_EQUAL": _comparison(operator.ge, (DType.INT16,), EIGHT_BIT),
+    "EQUAL": _comparison(equal, BOOL),
+    "NOT_EQUAL": _comparison(not_equal, BOOL),
+    "LESS": _comparison(operator.lt),
+    "LESS_EQUAL": _comparison(operator.le),
+    "GREATER": _comparison(operator.gt),
+    "GREATER_EQUAL": _comparison(operator.ge),
     "LOGICAL_AND": Rule(ignoring_node(operator.and_), (BOOL,)),
     "LOGICAL_OR": Rule(ignoring_node(operator.or_), (BOOL,)),
     "LOGICAL_NOT": Rule(ignoring_node(operator.invert), (BOOL,)),

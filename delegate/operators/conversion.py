@@ -19,6 +19,7 @@ from litekiln.operators.quantized import (
 
 _QUANTIZES_TO = {
     FLOAT32: QUANTIZED,
+    DType.FLOAT16: QUANTIZED,
     DType.INT8: QUANTIZED,
     DType.UINT8: QUANTIZED,
     DType.INT16: (DType.INT8, DType.INT16, INT32),
@@ -41,7 +42,7 @@ def validate_quantize_operator(node: Node) -> Buffer:
         f"cannot quantize {source.dtype} to {output.dtype}",
     )
     require(output.quantization, "the output needs a scale")
-    if source.dtype is not FLOAT32:
+    if not source.dtype.is_float:
         return map_elements(node, _requantized)
     return node.build.map(
         output.shape, output.dtype, lambda at: quantize(load(source.buffer, at), output, at)
@@ -76,7 +77,9 @@ def validate_cast_operator(node: Node) -> Buffer:
 
 
 OPERATORS = {
-    "QUANTIZE": Support(validate_quantize_operator, "float32, int8, uint8, int16, int32", "no int4 output"),
+    "QUANTIZE": Support(
+        validate_quantize_operator, "float32, float16, int8, uint8, int16, int32", "no int4 output"
+    ),
     "DEQUANTIZE": Support(validate_dequantize_operator, "float16, int8, uint8, int16, int4"),
     "CAST": Support(validate_cast_operator, "all", "no int4 output"),
 }

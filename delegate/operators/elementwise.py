@@ -55,13 +55,11 @@ def validate_elementwise_operator(rule: Rule, node: Node, result_type: DType | N
     require_type(first, rule.plain_types + rule.quantized_types)
     require_same_type(*operands)
     require_type(node.output, [result_type or first.dtype])
-    is_plain = first.dtype in rule.plain_types and not (
-        first.dtype in rule.quantized_types and any(operand.quantization for operand in operands)
-    )
-    if is_plain or rule.quantized is None:
-        return map_elements(node, rule.plain)
-    require_quantized(*operands)
-    return map_elements(node, rule.quantized)
+    needs_scales = first.dtype not in rule.plain_types or any(operand.quantization for operand in operands)
+    if rule.quantized and first.dtype in rule.quantized_types and needs_scales:
+        require_quantized(*operands)
+        return map_elements(node, rule.quantized)
+    return map_elements(node, rule.plain)
 
 
 def family(rules: Mapping[str, Rule], result_type: DType | None = None) -> dict[str, Support]:

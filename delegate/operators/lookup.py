@@ -15,7 +15,6 @@ from litekiln.kernels.bounds import Bounds
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.builder import Builder
 from litekiln.kernels.expression import INT32, Expr, load
-from litekiln.kernels.operations import Op, compute
 from litekiln.operators.node import Operand
 from litekiln.operators.quantized import round_away
 
@@ -79,7 +78,7 @@ def _fill_bytes(transform: Transform, source: Operand, output: Operand) -> Array
     with np.errstate(all="ignore"):
         scaled = transform(steps * np.float32(source.scale)) * (np.float32(1) / np.float32(output.scale))
         stored = round_away(scaled) + np.float32(output.zero_point)
-    return compute(Op.CAST, INT32, stored).clip(least, greatest)
+    return np.asarray(np.fmin(np.fmax(stored, least), greatest))
 
 
 def segments(
@@ -90,7 +89,7 @@ def segments(
     def fill() -> Array:
         with np.errstate(all="ignore"):
             knots = _knots(transform, scale, output_scale, zero, output_zero)
-        return pack_segments(compute(Op.CAST, INT32, knots).astype(np.int16))
+        return pack_segments(np.nan_to_num(knots))
 
     return Table((_SEGMENTS,), INT32, fill)
 

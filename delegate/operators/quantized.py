@@ -34,7 +34,7 @@ def require_same_type(first: Operand, *others: Operand) -> None:
 
 def require_quantized(*operands: Operand) -> None:
     for operand in operands:
-        require(0 < operand.scale < math.inf, f"an {operand.dtype} operand needs a positive scale")
+        require(0 < operand.scale < math.inf, f"a quantized {operand.dtype} operand needs a positive scale")
         least, greatest = operand.dtype.limits
         require(least <= operand.zero_point <= greatest, f"zero point {operand.zero_point} is out of range")
 
@@ -51,8 +51,8 @@ def single(value: float) -> float:
 
 def round_away(values: ArrayLike) -> Array:
     """C's round(), in the type of `values`."""
-    whole = np.trunc(values)
-    return np.asarray(whole + np.trunc((values - whole) * whole.dtype.type(2)))
+    fraction, whole = np.modf(values)
+    return np.asarray(whole + np.trunc(fraction * fraction.dtype.type(2)))
 
 
 def fused_activation(node: Node) -> str:
@@ -98,6 +98,16 @@ def rescale(value: Expr, multiplier: float, output: Operand, activation: str = "
     if multiplier == 1 and value.bounds != INT32.limits:
         return clamp(value + output.zero_point, *activation_range(activation, output))
     return requantize(value, requantization_to(output, multiplier, activation))
+
+
+def on_common_scale(node: Node, values: tuple[Expr, Expr], bits: int) -> tuple[Expr, Expr, float]:
+    """Both inputs in steps of twice the coarser scale over 2 ** bits, and that step."""
+    unit = 2 * max(operand.scale for operand in node.inputs)
+    left, right = (
+        requantize((value - operand.zero_point) << bits, Requantization.of(operand.scale / unit))
+        for value, operand in zip(values, node.inputs, strict=True)
+    )
+    return left, right, unit / 2**bits
 
 
 def round_to_int32(value: Expr) -> Expr:

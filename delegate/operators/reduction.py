@@ -65,7 +65,8 @@ def _plain_fold(fold: Fold, node: Node, folding: Folding) -> Buffer:
 def _extreme(fold: Fold, node: Node, folding: Folding) -> Buffer:
     source = node.input(0).buffer
     if source.dtype is not FLOAT32:
-        return _plain_fold(fold, node, folding)
+        is_empty, start_value = 0 in folding.extents, source.dtype.limits[fold is Fold.MINIMUM]
+        return _filled(node, folding, start_value) if is_empty else _plain_fold(fold, node, folding)
     # TfLite starts from the first element if it folds every axis, and else from the last finite float.
     if source.size and len(folding.axes) == source.rank:
         start = load(source, [0] * source.rank)
@@ -217,7 +218,7 @@ def validate_cumsum_operator(node: Node) -> Buffer:
 
 REDUCTIONS: dict[str, tuple[Reducer, tuple[DType, ...]]] = {
     "MEAN": (_mean, _NUMBERS),
-    "SUM": (_sum, _NUMBERS),
+    "SUM": (_sum, (*_NUMBERS, DType.FLOAT16)),
     "REDUCE_PROD": (_product, _NUMBERS),
     "REDUCE_MAX": (partial(_extreme, Fold.MAXIMUM), (*_NUMBERS, BOOL)),
     "REDUCE_MIN": (partial(_extreme, Fold.MINIMUM), (*_NUMBERS, BOOL)),

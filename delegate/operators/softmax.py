@@ -140,7 +140,7 @@ def _int16_tables() -> tuple[Table, Table]:
 
 def _int16_softmax(node: Node) -> Buffer:
     (rows, difference), (exp, inverse), short = _rows(node), _int16_tables(), DType.INT16
-    multiplier = single(node.input(0).scale * single(node.options["beta"])) / (10 / 65535)
+    multiplier = node.input(0).scale * single(node.options["beta"]) / (10 / 65535)
     require(abs(multiplier) < 2**30, "beta times the input's scale is too large")
     scaling = Requantization.of(multiplier, zero_point=32767, limits=short.limits)
     powers = rows.each_element(short, lambda at: interpolate(requantize(difference(at), scaling), exp))

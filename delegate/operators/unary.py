@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from functools import partial
 
@@ -24,7 +25,7 @@ from litekiln.operators.elementwise import (
 )
 from litekiln.operators.lookup import c_library, through_table, transformed
 from litekiln.operators.node import Node
-from litekiln.operators.quantized import dequantize, require_symmetric_int16, rescale, single
+from litekiln.operators.quantized import dequantize, require_symmetric_int16, rescale
 
 _RSQRT_BITS = 20
 
@@ -32,7 +33,7 @@ _RSQRT_BITS = 20
 def _quantized_abs(node: Node, value: Expr) -> Expr:
     source, output = node.input(0), node.output
     require_symmetric_int16(source, output)
-    return rescale(abs(value - source.zero_point), single(source.scale / output.scale), output)
+    return rescale(abs(value - source.zero_point), source.scale / output.scale, output)
 
 
 def _round(value: Expr) -> Expr:
@@ -57,10 +58,8 @@ def _quantized_sqrt(node: Node, value: Expr) -> Expr:
 
 def _quantized_rsqrt(node: Node, value: Expr) -> Expr:
     source, output = node.input(0), node.output
-    value, greatest = (
-        _in_domain(node, value, "Rsqrt is only defined for positive values"),
-        output.dtype.limits[1],
-    )
+    value = _in_domain(node, value, "Rsqrt is only defined for positive values")
+    greatest = output.dtype.limits[1]
 
     def real(x: Array) -> Array:
         return np.where(x > 0, 1 / np.sqrt(x), np.float32(greatest * output.scale))
@@ -68,7 +67,7 @@ def _quantized_rsqrt(node: Node, value: Expr) -> Expr:
     def fixed(stored: Expr) -> Expr:
         mantissa, exponent = fixed_point.inverse_square_root(stored - source.zero_point)
         root = fixed_point.scale_by(constant(1, INT32), mantissa, exponent + _RSQRT_BITS)
-        multiplier = quantize_multiplier(1 / single(single(source.scale**0.5) * output.scale))
+        multiplier = quantize_multiplier(1 / (math.sqrt(source.scale) * output.scale))
         mantissa, exponent = (constant(int(part), INT32) for part in multiplier)
         result = fixed_point.scale_by(root, mantissa, exponent - _RSQRT_BITS) + output.zero_point
         return select(stored > source.zero_point, clamp(result, *output.dtype.limits), greatest)

@@ -1,57 +1,64 @@
-"""Graphs that hold several uses of one operator side by side, so that one compilation tests them all."""
+"""Many variants of an operator side by side in one graph, as each graph costs a compilation."""
 
 import numpy as np
 
 from litekiln.graph.builder import GraphBuilder
 from litekiln.graph.tensor import DType, Quantization, TensorInfo
-from tests.support import assert_conforms, random_array
+from tests.support import seeded_inputs
 
-QUANTIZATIONS = {
-    DType.INT8: Quantization.per_tensor(0.05, -7),
-    DType.UINT8: Quantization.per_tensor(0.05, 131),
-    DType.INT16: Quantization.per_tensor(0.001),
-}
-
-
-def tensor(shape, dtype=DType.FLOAT32, scale=None, zero_point=0):
-    """An input with its own type, and the type's usual quantization unless a scale is given."""
-    quantization = Quantization.per_tensor(scale, zero_point) if scale else QUANTIZATIONS.get(dtype)
-    return TensorInfo(shape, dtype, quantization)
+BOOL, FLOAT16, FLOAT32 = DType.BOOL, DType.FLOAT16, DType.FLOAT32
+INT8, UINT8, INT16, INT32, INT64 = DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.INT64
+ACTIVATIONS = ["NONE", "RELU", "RELU6", "RELU_N1_TO_1", "TANH"]
+SHAPES = [(), (1,), (0, 3), (3, 17), (2, 1, 3, 1, 2, 33)]
+SPECIAL_FLOATS = np.array([0, -0.0, 0.1, 0.5, -0.5, 1, -1, 2, -3, 2.5, np.inf, -np.inf, np.nan], np.float32)
 
 
-class Use:
-    """One use of an operator. An operand is an input's shape or TensorInfo, or a constant's values.
-
-    A tuple is a shape, `...` a constant scalar of the type under test, and a list or an int is int32.
-    """
-
-    def __init__(self, *operands, **arguments):
-        self.operands, self.arguments = operands, arguments
-
-    def add_to(self, builder, code, dtype):
-        operands = [_operand(builder, operand, dtype) for operand in self.operands]
-        return builder.add_many(code, operands, **self.arguments)
+def scaled(dtype, step, offset=0):
+    """8 bits with this step and the zero point this far from the middle, or int16 over the same range."""
+    if dtype is INT16:
+        return Quantization.per_tensor(step / 256)
+    return Quantization.per_tensor(step, offset + 128 * (dtype is UINT8)) if dtype in (INT8, UINT8) else None
 
 
-def _operand(builder, operand, dtype):
-    if isinstance(operand, tuple | TensorInfo):
-        return builder.input("", operand if isinstance(operand, TensorInfo) else tensor(operand, dtype))
-    if operand is ...:
-        return builder.constant(random_array((), dtype, seed=3), QUANTIZATIONS.get(dtype))
-    return np.array(operand, np.int32) if isinstance(operand, list | int) else operand
+def every_value(dtype):
+    return np.arange(dtype.limits[0], dtype.limits[1] + 1).astype(dtype.numpy)
 
 
-def graph_of(code, uses, dtypes=(DType.FLOAT32,)):
-    builder = GraphBuilder()
-    ordered = [dtype for dtype in DType if dtype in dtypes]
-    return builder.finish(
-        [output for dtype in ordered for use in uses for output in use.add_to(builder, code, dtype)]
-    )
+def axes(*values):
+    return np.array(values, np.int32)
 
 
-def assert_uses_conform(backend, code, uses, dtypes, **arguments):
-    """Every use conforms in the widest and the narrowest common type, and the first in each of `dtypes`."""
-    thorough = {DType.FLOAT32, DType.INT8} & set(dtypes)
-    for some_uses, some_types in ((uses, thorough), (uses[:1], set(dtypes) - thorough)):
-        if some_types:
-            assert_conforms(backend, graph_of(code, some_uses, some_types), **arguments)
+class Variants:
+    def __init__(self):
+        self.builder, self.outputs, self.given = GraphBuilder(), [], {}
+
+    def random(self, shape, dtype=FLOAT32, quantization=None):
+        return self.builder.input(
+            f"x{len(self.builder.graph.inputs)}", TensorInfo(shape, dtype, quantization)
+        )
+
+    def holding(self, values, quantization=None):
+        """An input that has these values at every step."""
+        self.given[len(self.builder.graph.inputs)] = values
+        return self.random(values.shape, DType.of(values), quantization)
+
+    def add(self, code, *inputs, **arguments):
+        self.outputs.append(self.builder.add(code, inputs, **arguments))
+        return self
+
+    @property
+    def graph(self):
+        return self.builder.finish(self.outputs)
+
+    def case(self, limits=None):
+        """The graph and its steps, for `assert_conforms`."""
+        is_random = len(self.given) < len(self.graph.inputs)
+        steps = seeded_inputs(self.graph, limits, count=3 if is_random else 1)
+        return self.graph, [[self.given.get(*item) for item in enumerate(step)] for step in steps]
+
+
+def single(code, *operands, **arguments):
+    """A graph of one operator. An operand is a constant array, or (shape, dtype[, quantization])."""
+    variants = Variants()
+    inputs = [variants.random(*item) if isinstance(item, tuple) else item for item in operands]
+    return variants.add(code, *inputs, **arguments).graph
