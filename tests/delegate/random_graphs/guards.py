@@ -1,0 +1,71 @@
+"""Runs programs where a stray access faults, and where a read of stale scratch memory changes the result."""
+
+import contextlib
+import ctypes
+import mmap
+from unittest import mock
+
+import numpy as np
+
+from litekiln.backends import Backends
+from litekiln.kernels.backend import Program, array_at
+
+PROT_NONE = 0
+POISONS = (0xFF, 0x7B)  # as floats, NaN and a huge number
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def _beside_guard_page(buffer, is_at_end, poison):
+    """An array like `buffer` whose end, or else whose start, touches a page that cannot be accessed."""
+    usable = -(-buffer.byte_count // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, usable + 2 * mmap.PAGESIZE), np.uint8)
+    memory[:] = poison
+    for offset in (0, mmap.PAGESIZE + usable):
+        assert _mprotect(memory.ctypes.data + offset, mmap.PAGESIZE, PROT_NONE) == 0
+    start = mmap.PAGESIZE + (usable - buffer.byte_count if is_at_end else 0)
+    return memory[start : start + buffer.byte_count].view(buffer.dtype.numpy).reshape(buffer.shape)
+
+
+class GuardedProgram(Program):
+    """Runs the real program twice, once for each end of the tensors and with two poisons, and compares."""
+
+    def __init__(self, program, computation):
+        self._program, self._computation, self.workloads = program, computation, program.workloads
+
+    def run(self, tensors, threads=1):
+        buffers = self._computation.inputs + self._computation.outputs
+        given = [array_at(address, buffer) for address, buffer in zip(tensors, buffers, strict=True)]
+        first, second = (self._run_on_copies(given, *way, threads) for way in enumerate(POISONS))
+        updated = {*self._computation.outputs, *(target for target, _ in self._computation.updates)}
+        for buffer, original, one, other in zip(buffers, given, first, second, strict=True):
+            assert one.tobytes() == other.tobytes(), f"{buffer} depends on what memory held before"
+            assert buffer in updated or one.tobytes() == original.tobytes(), f"input {buffer} was overwritten"
+            if buffer in updated:
+                original[...] = one
+
+    def profile(self, tensors, threads=1):
+        return self._program.profile(tensors, threads)
+
+    def _run_on_copies(self, given, is_at_end, poison, threads):
+        inputs, outputs = self._computation.inputs, self._computation.outputs
+        copies = [_beside_guard_page(buffer, is_at_end, poison) for buffer in inputs + outputs]
+        for copy, original in zip(copies[: len(inputs)], given, strict=False):
+            copy[...] = original
+        if hasattr(self._program, "arena"):
+            self._program.arena[:] = poison
+        self._program.run([copy.ctypes.data for copy in copies], threads)
+        return copies
+
+
+@contextlib.contextmanager
+def guarded_programs():
+    """Guards every program that the delegate compiles in the block."""
+    compile_plainly = Backends.compile
+
+    def compile_guarded(backends, computation, *arguments):
+        name, program = compile_plainly(backends, computation, *arguments)
+        return name, GuardedProgram(program, computation)
+
+    with mock.patch.object(Backends, "compile", compile_guarded):
+        yield
