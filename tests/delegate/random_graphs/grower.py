@@ -13,7 +13,7 @@ from litekiln.graph.writer import write_model
 from litekiln.lowering import lower_graph
 from tests.delegate.random_graphs.sample import STEPS, UNCLAIMED, Sample, Values
 from tests.support import oracle, random_array, run_steps
-from tests.support.conformance import _tolerance
+from tests.support.conformance import tolerance_of
 from tests.support.host import OpResolverType
 
 FLOAT = (DType.FLOAT32,)
@@ -162,7 +162,7 @@ class Grower:
                 raise MisfitError from None
             return [np.stack(steps) for steps in zip(*results, strict=True)]
 
-        exact, rounding = run(shaken=False), _tolerance(graph)
+        exact, rounding = run(shaken=False), tolerance_of(graph)
         if rounding == "exact" and all(map(self.is_exact, alone.inputs)):
             return [self._vetted(Values(array)) for array in exact]
         # A sum is off in proportion to its terms, and a function such as log or sin even where it is zero.
