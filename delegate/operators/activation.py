@@ -108,7 +108,7 @@ def _quantized_gelu(node: Node, value: Expr) -> Expr:
         return 0.5 * x * c_library("erfcf", x * -(0.5**0.5))
 
     def approximate(x: Array) -> Array:
-        return 0.5 * x * (1 + c_library("tanhf", _GELU_GAIN * (x + _GELU_CUBIC * x * x * x)))
+        return np.asarray(0.5 * x * (1 + c_library("tanhf", _GELU_GAIN * (x + _GELU_CUBIC * x * x * x))))
 
     return transformed(
         value, node.input(0), node.output, approximate if node.options["approximate"] else exact

@@ -185,8 +185,8 @@ def _whole_power(base: Expr, exponent: Expr) -> Expr:
 
 
 def _integer_power(base: Expr, exponent: Expr, wraps: bool) -> Expr:
-    exponent = check(exponent >= 0, exponent, "POW does not support negative value for int32.")
-    result = _whole_power(base, exponent)
+    message = "POW does not support negative value for int32."
+    result = check(exponent >= 0, _whole_power(base, exponent), message)
     if wraps:
         return result
     # C's pow, converted from a double, overflows to the least integer.
@@ -217,6 +217,7 @@ def _sum_of_all(_: Node, *values: Expr) -> Expr:
 _ORDERED = (*FLOATS, *INTEGERS, *QUANTIZED)
 _ADDABLE = (*FLOATS, *INTEGERS, DType.INT16)
 _WORDS = (FLOAT32, INT32)
+_DIV_LIMITS = "quantized: a multiplier below 2^23, or 2^15 for int16"
 
 BINARY = {
     "ADD": Rule(
@@ -229,7 +230,7 @@ BINARY = {
         QUANTIZED,
     ),
     "MUL": Rule(partial(_arithmetic, operator.mul), (*_ADDABLE, DType.UINT32), _quantized_product, QUANTIZED),
-    "DIV": Rule(partial(_arithmetic, _quotient), _WORDS, _quantized_quotient, QUANTIZED),
+    "DIV": Rule(partial(_arithmetic, _quotient), _WORDS, _quantized_quotient, QUANTIZED, _DIV_LIMITS),
     "MAXIMUM": Rule(ignoring_node(maximum), _ORDERED),
     "MINIMUM": Rule(ignoring_node(minimum), _ORDERED),
     "FLOOR_DIV": Rule(ignoring_node(_floor_quotient), (*_WORDS, *SIGNED_QUANTIZED)),

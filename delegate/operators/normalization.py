@@ -89,5 +89,9 @@ def validate_local_response_normalization_operator(node: Node) -> Buffer:
 
 OPERATORS = {
     "L2_NORMALIZATION": Support(validate_l2_normalization_operator, "float32, int8, uint8"),
-    "LOCAL_RESPONSE_NORMALIZATION": Support(validate_local_response_normalization_operator, "float32"),
+    "LOCAL_RESPONSE_NORMALIZATION": Support(
+        validate_local_response_normalization_operator,
+        "float32",
+        "the default kernel's window, one channel wider than the reference kernel's",
+    ),
 }

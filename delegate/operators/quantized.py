@@ -23,8 +23,8 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 _ACTIVATIONS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
 
-def require_type(operand: Operand, dtypes: Collection[DType]) -> None:
-    require(operand.dtype in dtypes, f"{operand.dtype} operands are not supported")
+def require_type(operand: Operand, dtypes: Collection[DType], role: str = "operands") -> None:
+    require(operand.dtype in dtypes, f"{operand.dtype} {role} are not supported")
 
 
 def require_same_type(first: Operand, *others: Operand) -> None:

@@ -49,6 +49,7 @@ Reducer = Callable[[Node, Folding], Buffer]
 _PLAIN = (*FLOAT, *INTEGERS)
 _NUMBERS = (*_PLAIN, *QUANTIZED)
 _ORDERED = (*FLOAT, INT32, *EIGHT_BIT, BOOL)
+_NAN = "NaN is passed over, which TfLite does not always do on the last axis"
 _INDEX_BITS = 22  # what an 8-bit value leaves of an int32, with room to spare
 
 
@@ -65,8 +66,9 @@ def _plain_fold(fold: Fold, node: Node, folding: Folding) -> Buffer:
 def _extreme(fold: Fold, node: Node, folding: Folding) -> Buffer:
     source = node.input(0).buffer
     if source.dtype is not FLOAT32:
-        is_empty, start_value = 0 in folding.extents, source.dtype.limits[fold is Fold.MINIMUM]
-        return _filled(node, folding, start_value) if is_empty else _plain_fold(fold, node, folding)
+        if 0 in folding.extents:  # the fold's own identity is that of the widened type
+            return _filled(node, folding, source.dtype.limits[0 if fold is Fold.MAXIMUM else 1])
+        return _plain_fold(fold, node, folding)
     # TfLite starts from the first element if it folds every axis, and else from the last finite float.
     if source.size and len(folding.axes) == source.rank:
         start = load(source, [0] * source.rank)
@@ -231,7 +233,7 @@ OPERATORS = {
         code: Support(partial(validate_reduce_operator, reducer, dtypes), type_names(dtypes))
         for code, (reducer, dtypes) in REDUCTIONS.items()
     },
-    "ARG_MAX": Support(partial(validate_arg_min_max_operator, Fold.MAXIMUM), type_names(_ORDERED)),
-    "ARG_MIN": Support(partial(validate_arg_min_max_operator, Fold.MINIMUM), type_names(_ORDERED)),
+    "ARG_MAX": Support(partial(validate_arg_min_max_operator, Fold.MAXIMUM), type_names(_ORDERED), _NAN),
+    "ARG_MIN": Support(partial(validate_arg_min_max_operator, Fold.MINIMUM), type_names(_ORDERED), _NAN),
     "CUMSUM": Support(validate_cumsum_operator, type_names(_PLAIN), "constant axis"),
 }

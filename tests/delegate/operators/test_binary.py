@@ -143,6 +143,15 @@ def test_bad_operand_fails_the_inference(backend, code, dtype, bad, message):
     )
 
 
+@pytest.mark.parametrize(
+    ("code", "bad", "message"),
+    [("DIV", 0, "by 0"), ("FLOOR_DIV", 0, "by 0"), ("FLOOR_MOD", 0, "by 0"), ("POW", -1, "negative")],
+)
+def test_bad_constant_fails_the_inference(backend, code, bad, message):
+    graph = single(code, ((3,), INT32), np.array(bad, np.int32))
+    assert_fails(backend, graph, [np.ones(3, np.int32)], message)
+
+
 def quantized(dtype, scale, zero_point=0, shape=(4,)):
     return shape, dtype, Quantization.per_tensor(scale, zero_point)
 
