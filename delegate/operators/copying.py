@@ -12,7 +12,7 @@ from litekiln.kernels.expression import INT32, INT64, Expr, load
 from litekiln.kernels.indexing import look_up
 from litekiln.operators.elementwise import type_names
 from litekiln.operators.node import Input, Node, Operand, require
-from litekiln.operators.quantized import QUANTIZED, require_same_type, require_symmetric_int16
+from litekiln.operators.quantized import QUANTIZED, require_same_type, require_symmetric_int16, require_type
 
 Types = frozenset[DType]
 
@@ -27,13 +27,9 @@ def listed(types: Types) -> str:
     return "any but int4" if types == ANY else type_names(dtype for dtype in DType if dtype in types)
 
 
-def require_type(operand: Operand, types: Types, role: str) -> None:
-    require(operand.dtype in types, f"{operand.dtype} {role} are not supported")
-
-
 def require_copyable(node: Node, types: Types, *sources: Input) -> None:
     """The sources and the outputs have one type, which is among `types`."""
-    require_type(sources[0], types, "operands")
+    require_type(sources[0], types)
     require_same_type(*sources, *node.outputs)
 
 

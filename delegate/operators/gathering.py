@@ -32,10 +32,10 @@ from litekiln.operators.copying import (
     listed,
     offset_by,
     require_copyable,
-    require_type,
     tabulated,
 )
 from litekiln.operators.node import Input, Node, Support, require
+from litekiln.operators.quantized import require_type
 
 GATHER_INDICES: Types = INDICES | {DType.INT16}
 SCATTER_TYPES: Types = NUMBERS - {DType.INT16} | {BOOL}

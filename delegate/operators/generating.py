@@ -22,9 +22,9 @@ from litekiln.operators.copying import (
     only_element,
     require_copyable,
     require_quantization_kept,
-    require_type,
 )
 from litekiln.operators.node import Node, Support, require
+from litekiln.operators.quantized import require_type
 
 WIDE_TYPES: Types = INDICES | {FLOAT32}
 ONE_HOT_TYPES: Types = NUMBERS - {DType.INT16} | {DType.BOOL}

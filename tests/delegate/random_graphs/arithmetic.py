@@ -8,6 +8,7 @@ from litekiln.graph.tensor import DType, Quantization
 from tests.delegate.random_graphs.grower import FLOAT, QUANTIZED, REAL, insist, integers
 
 NUMBERS = (*REAL, DType.INT32)
+LONGEST_SOFTMAX = 512  # the oracle aborts if an 8-bit row's exponentials add up to this
 _MAGNITUDES = {  # of a result, given those of the operands
     **dict.fromkeys(["ADD", "SUB"], lambda left, right: left + right),
     "MUL": lambda left, right: left * right,
@@ -111,6 +112,9 @@ def bounded(grower):
         "LOG_SOFTMAX": (-16, 0),
     }
     source, code = grower.pick(ranks=range(1, 5)), grower.random.choice([*bounds, "SOFTMAX"])
+    insist(
+        code != "SOFTMAX" or grower.info(source).dtype.size > 1 or grower.shape(source)[-1] < LONGEST_SOFTMAX
+    )
     options = {"beta": grower.random.choice([1.0, 0.3, 2.5])} if code == "SOFTMAX" else {}
     grower.add(code, [source], quantization=_fixed_scale(grower.info(source).dtype, *bounds[code]), **options)
 
