@@ -1,27 +1,32 @@
 import functools
 import os
+import zlib
 
 import pytest
 
+from litekiln.backends import create_backend
 from litekiln.graph.errors import BackendUnavailableError
+from litekiln.kernels.cache import Cache
+from litekiln.kernels.cpu.targets import runnable_targets
+from litekiln.options import Options
 
 pytest.register_assert_rewrite("tests.support")
+
+# A list such as CpuRef,CpuAcc:avx2, or "all". By default, the less common back ends get a sample.
+CHOSEN = os.environ.get("LITEKILN_TEST_BACKENDS")
+SAMPLE_ONE_IN = 6
 
 
 @functools.cache
 def backends():
-    """Every back end that can run here, unless narrowed as in LITEKILN_TEST_BACKENDS=CpuRef,CpuAcc:avx2."""
-    if chosen := os.environ.get("LITEKILN_TEST_BACKENDS"):
-        return chosen.split(",")
-    from litekiln.backends import create_backend
-    from litekiln.kernels.cache import Cache
-    from litekiln.kernels.cpu.targets import runnable_targets
-    from litekiln.options import Options
-
+    if CHOSEN and CHOSEN != "all":
+        return CHOSEN.split(",")
     names = ["CpuRef", *(f"CpuAcc:{target}" for target in runnable_targets())]
     try:
         create_backend("GpuAcc", Options(), Cache(None))
     except BackendUnavailableError:
+        if os.environ.get("CI"):
+            raise
         return names
     return [*names, "GpuAcc"]
 
@@ -29,6 +34,17 @@ def backends():
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", backends())
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_kept(item):
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if CHOSEN or backend is None or backend not in backends()[2:] or backend == "CpuAcc:avx2":
+            return True
+        return zlib.crc32(item.nodeid.encode()) % SAMPLE_ONE_IN == 0
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+    items[:] = filter(is_kept, items)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -25,7 +25,7 @@ def _graphs(model):
     return model.subgraphs if isinstance(model, Model) else [model]
 
 
-def _tolerance(model):
+def tolerance_of(model):
     """The row of the tolerance table, by the operators that give floats."""
     codes = [
         operator.code.upper()
@@ -51,7 +51,7 @@ def assert_conforms(backend, model, steps=None, *, limits=None, expected=None, u
     steps = steps or seeded_inputs(_graphs(model)[0], limits)
     expected = expected or run_steps(oracle(content), steps)
     name = os.environ.get("PYTEST_CURRENT_TEST", "")
-    case = Case(name, content, steps, expected, _tolerance(model), is_whole=not unclaimed)
+    case = Case(name, content, steps, expected, tolerance_of(model), is_whole=not unclaimed)
     if unclaimed:
         found = refusals(content, EAGER | (options or {}))
         assert sorted(code for code, _ in found) == sorted(unclaimed), found

@@ -1,0 +1,49 @@
+import platform
+
+import pytest
+
+from litekiln.cli.main import main
+from litekiln.kernels.cpu.targets import TARGETS
+from litekiln.kernels.native import jit
+from tests.delegate.models import quantized_network
+from tests.support import assert_conforms, model_bytes, seeded_inputs
+
+GRAPH = quantized_network()
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "model.tflite").write_bytes(model_bytes(GRAPH))
+    return str(tmp_path / "model.tflite")
+
+
+def test_a_later_load_compiles_nothing(model, tmp_path, monkeypatch):
+    cache, shapes = str(tmp_path / "cache"), ["--shapes", "1,8,8,16", "--shapes", "2,3,5,16"]
+    assert main(["compile", model, "--cache-dir", cache, "--cpu-target", "portable", *shapes]) == 0
+    monkeypatch.delattr(jit, "_verified")  # compiling would now fail, and warn
+    steps = seeded_inputs(GRAPH) + seeded_inputs(GRAPH, shapes=[(2, 3, 5, 16)])
+    assert_conforms("CpuAcc:portable", GRAPH, steps, options={"cache-dir": cache})
+
+
+@pytest.mark.parametrize(
+    "target",
+    [name for name, target in TARGETS.items() if target.processor.architecture == platform.machine()],
+)
+def test_it_compiles_for_targets_that_this_processor_may_lack(model, tmp_path, target):
+    assert main(["compile", model, "--cache-dir", str(tmp_path / "cache"), "--cpu-target", target]) == 0
+    assert list(tmp_path.glob("cache/*.entry"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--cache-dir", "none"], "the cache is turned off"),
+        (["--cpu-target", "z80"], "cpu-target is 'z80'"),
+        (["--shapes", "1,8,8,16:4"], "2 shapes for 1 inputs"),
+        (["--shapes", "1,8,8,5"], "cannot compile"),
+    ],
+)
+def test_bad_arguments_are_one_line(model, tmp_path, capsys, arguments, message):
+    assert main(["compile", model, "--cache-dir", str(tmp_path / "cache"), *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
