@@ -3,7 +3,7 @@ import pytest
 
 from litekiln.graph.tensor import DType, Quantization, TensorInfo
 from litekiln.operators.copying import ANY, USUAL
-from tests.delegate.operators.variants import Use, assert_uses_conform, graph_of, tensor
+from tests.delegate.operators.uses import Use, assert_uses_conform, graph_of, tensor
 from tests.support import assert_conforms, assert_refused
 
 IMAGE_BORDER = [[0, 0], [1, 2], [2, 0], [0, 0]]

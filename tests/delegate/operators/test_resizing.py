@@ -4,7 +4,7 @@ import pytest
 from litekiln.graph.tensor import DType
 from litekiln.graph.writer import write_model
 from litekiln.operators.resizing import BILINEAR_TYPES, NEAREST_TYPES
-from tests.delegate.operators.variants import Use, assert_uses_conform, graph_of, tensor
+from tests.delegate.operators.uses import Use, assert_uses_conform, graph_of, tensor
 from tests.support import assert_conforms, assert_refused, delegated, run_steps
 
 SIZES = [

@@ -61,7 +61,10 @@ def binary(grower):
     operands = _pair(grower, grower.pick(NUMBERS), same_scale=code not in _MAGNITUDES)
     magnitude = _MAGNITUDES[code](*map(grower.magnitude, operands)) if code in _MAGNITUDES else None
     insist(grower.info(operands[0]).dtype is not DType.INT32 or (magnitude or 0) < 2**31)
-    grower.add(code, operands, magnitude, **(fused_activation(grower) if len(code) == 3 else {}))
+    options = fused_activation(grower) if code in ("ADD", "SUB", "MUL") else {}
+    if code in ("ADD", "SUB"):  # the oracle aborts if it has to broadcast on its power-of-two path
+        options["pot_scale_int16"] = grower.shape(operands[0]) == grower.shape(operands[1])
+    grower.add(code, operands, magnitude, **options)
 
 
 def division(grower):
