@@ -39,3 +39,7 @@ class FileAccessError(LitekilnError, OSError):
 
 class MissingDependencyError(LitekilnError, ImportError):
     """A feature needs an extra that is not installed."""
+
+
+class ClRuntimeUnavailableError(BackendUnavailableError):
+    """OpenCL cannot start: pyopencl, a driver or a working device is missing."""

@@ -1,0 +1,100 @@
+"""The passes that only a GPU wants: they expose parallel work, and leave nothing but plain arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from litekiln.graph.tensor import DType
+from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.expression import Expr, as_index, axes, equal, load, minimum, select
+from litekiln.kernels.expression import total as folded_total
+from litekiln.kernels.indexing import flatten
+from litekiln.kernels.operations import Op
+from litekiln.kernels.passes.narrow import straighten_sums, tabulate
+from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, Pass
+from litekiln.kernels.passes.plan import Plan
+from litekiln.kernels.primitives import Contract, Map, Primitive, Reduce, Scatter
+from litekiln.kernels.requantize import expand
+from litekiln.kernels.traversal import at_indices, rewrite, walk
+from litekiln.opencl.elementwise import Bid, independent_extents
+from litekiln.opencl.stage import LOAD_COST, unravel
+
+LONGEST_FOLD = 16_384  # that one work-group does alone, unless there are totals enough for many groups
+MANY_TOTALS = 1024
+PARTIAL_FOLD = 2048
+LONGEST_ORDERED_SCATTER = 256
+
+
+def _reshape_work(primitives: list[Primitive], kept: set[Buffer]) -> list[Primitive]:
+    return [step for primitive in primitives for step in _parallel_steps(primitive)]
+
+
+def _parallel_steps(step: Primitive) -> Iterator[Primitive]:
+    if isinstance(step, Contract) and not (step.input.size and step.weights.size):
+        yield step.as_reduce()
+    elif isinstance(step, Reduce) and _is_too_long(step):
+        yield from _in_two_rounds(step)
+    elif isinstance(step, Scatter) and step.initial is not None:
+        yield Map(step.output, step.initial, origin=step.origin)
+        if math.prod(step.extents):
+            yield from _unordered(replace(step, initial=None))
+    else:
+        yield step
+
+
+def _is_too_long(step: Reduce) -> bool:
+    return not step.is_ordered and math.prod(step.extents) > LONGEST_FOLD and step.output.size < MANY_TOTALS
+
+
+def _in_two_rounds(step: Reduce) -> Iterator[Reduce]:
+    """Work-groups cannot wait for each other, so each folds a chunk and another launch folds the chunks."""
+    shape, dtype, count = step.output.shape, step.value.dtype, math.prod(step.extents)
+    partial = Buffer((*shape, -(-count // PARTIAL_FOLD)), dtype)
+    *outer, chunk, within = axes((*partial.shape, PARTIAL_FOLD))
+    position = chunk * PARTIAL_FOLD + within
+    element = at_indices(step.value, (*outer, *unravel(minimum(position, count - 1), step.extents)))
+    padded = select(position < count, element, step.fold.identity(dtype))
+    unchanged = folded_total(dtype, (0, 0) if dtype.is_float else dtype.limits)
+    yield replace(step, output=partial, extents=(PARTIAL_FOLD,), value=padded, epilogue=unchanged)
+    yield replace(step, extents=partial.shape[-1:], value=load(partial, (*outer, chunk)))
+
+
+def _unordered(step: Scatter) -> Iterator[Primitive]:
+    """Where the last write wins, the points first bid for each position, and then only the winners write."""
+    turns = math.prod(step.extents) // math.prod(independent_extents(step))
+    if step.accumulates or turns <= LONGEST_ORDERED_SCATTER:
+        yield step
+        return
+    winners, point = Buffer((step.output.size,), DType.INT32), flatten(axes(step.extents), step.extents)
+    yield Map(winners, as_index(-1), origin=step.origin)
+    yield Bid(winners, None, step.extents, step.position, point, is_distinct=True, origin=step.origin)
+    has_won = equal(load(winners, [step.position]), point)
+    yield replace(step, position=select(has_won, step.position, -1), is_distinct=True)
+
+
+def _plain_arithmetic(primitives: list[Primitive], kept: set[Buffer]) -> list[Primitive]:
+    return [step.rewritten(_cheapest_form) for step in primitives]
+
+
+def _cheapest_form(value: Expr) -> Expr:
+    value = tabulate(straighten_sums(value), 2 * LOAD_COST, 2 * LOAD_COST)
+    if all(part.op is not Op.REQUANTIZE for part in walk(value)):
+        return value
+    return rewrite(value, lambda part: expand(part) if part.op is Op.REQUANTIZE else part)
+
+
+PASSES: tuple[Pass, ...] = (*SIMPLIFY, *FUSE, _plain_arithmetic, _reshape_work)
+
+
+def activations(plan: Plan) -> set[Buffer]:
+    """The arena's buffers that float contractions read or write: those that float16 may hold, if allowed.
+
+    The rest are small, or are scales, sums and coordinates that need their precision.
+    """
+    floats = [step for step in plan.steps if isinstance(step, Contract) and step.accumulator.is_float]
+    operands = [buffer for step in floats for buffer in (step.input, step.output)]
+    return {
+        plan.home(buffer) for buffer in operands if buffer.dtype is DType.FLOAT32 and plan.is_private(buffer)
+    }
