@@ -22,6 +22,7 @@ class Buffer:
     shape: Shape
     dtype: DType
     compute: Callable[[], Array] | None = None
+    bounds: tuple[int, int] | None = None  # on its elements, if narrower than the type
 
     @staticmethod
     def constant(array: Array) -> Buffer:
@@ -53,7 +54,7 @@ class Buffer:
         """Bounds on the elements of an integer buffer."""
         if self.is_constant and 0 < self.size <= LARGEST_SCANNED_CONSTANT:
             return int(self.value.min()), int(self.value.max())
-        return self.dtype.limits
+        return self.bounds or self.dtype.limits
 
     def __repr__(self) -> str:
         return f"{'const ' * self.is_constant}{self.dtype}{list(self.shape)}"

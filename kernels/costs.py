@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 from litekiln.kernels.backend import Workload
 from litekiln.kernels.primitives import Contract, Primitive, Scan, View
 
 
 def multiplies(primitive: Primitive) -> int:
     if isinstance(primitive, Contract):
-        return primitive.output.size * math.prod(primitive.weights.shape[2:])
+        return primitive.output.size * primitive.depth
     if isinstance(primitive, Scan):
         return primitive.steps * sum(map(multiplies, primitive.body))
     return 0

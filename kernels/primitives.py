@@ -5,6 +5,7 @@ Expressions number a primitive's axes from 0: first the output's, then those tha
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -168,6 +169,11 @@ class Contract(Producer):
     @property
     def groups(self) -> int:
         return max(self.input.shape[3] // max(self.weights.shape[4], 1), 1)
+
+    @property
+    def depth(self) -> int:
+        """How many products each output sums."""
+        return math.prod(self.weights.shape[2:])
 
     def as_reduce(self) -> Reduce:
         """The same values, for shapes that a back end has no better schedule for."""

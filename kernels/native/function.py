@@ -40,6 +40,7 @@ class Function:
     result: Type
     parameter_types: Sequence[Type]
     declarations: set[str] = field(default_factory=set)
+    reads_what_it_writes: bool = False  # makes `load_fixed` an ordinary load
 
     def __post_init__(self) -> None:
         self.parameters = [Value(kind, f"%p{number}") for number, kind in enumerate(self.parameter_types)]
@@ -119,6 +120,14 @@ class Function:
             return known
         return self.binary("add", total, known) if known else total
 
+    def split(self, index: Index, size: int, count: int) -> tuple[Index, Index]:
+        """divmod(index, size), for an index below size * count."""
+        if isinstance(index, int):
+            return divmod(index, size)
+        if size == 1 or count == 1:
+            return (index, 0) if size == 1 else (0, index)
+        return self.binary("udiv", index, size), self.binary("urem", index, size)
+
     # Vectors
 
     def shuffle(self, first: Value, order: Sequence[int], second: Value | None = None) -> Value:
@@ -168,6 +177,8 @@ class Function:
 
     def load_fixed(self, kind: Type, pointer: Value, offset: Index = 0) -> Value:
         """Load from memory that does not change while the function runs."""
+        if self.reads_what_it_writes:
+            return self.load(kind, pointer, offset)
         return self._pure(
             kind, f"load {kind.text}, {self.offset(pointer, offset)}, align 1, !invariant.load !{{}}"
         )

@@ -5,11 +5,11 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.passes.loops import Enter, Leave, Repeat, copy
-from litekiln.kernels.primitives import Computation, Primitive, View
+from litekiln.kernels.primitives import Computation, Map, Primitive, Scatter, View
 
 Lifetime = tuple[int, int]  # the first and the last step that use a buffer
 
@@ -61,6 +61,9 @@ def make_plan(computation: Computation) -> Plan:
             loop_starts.append(len(plan.steps))
         elif isinstance(primitive, Leave):
             plan.steps += primitive.steps(wanted, len(plan.steps) - loop_starts.pop())
+        elif isinstance(primitive, Scatter) and primitive.initial is not None:
+            start = Map(primitive.output, primitive.initial, origin=primitive.origin)
+            plan.steps += [start, replace(primitive, initial=None)]
         else:
             plan.steps.append(primitive)
     _bind_outputs(plan, computation)

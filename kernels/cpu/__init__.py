@@ -1,0 +1,1 @@
+"""CpuAcc: schedules for the primitives, generated as machine code for one processor."""

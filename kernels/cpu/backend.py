@@ -1,0 +1,28 @@
+"""The CpuAcc back end."""
+
+from __future__ import annotations
+
+from litekiln.kernels.backend import Backend, Program
+from litekiln.kernels.cache import Artifact, Cache
+from litekiln.kernels.cpu.program import CpuProgram, Runtime
+from litekiln.kernels.cpu.targets import TARGETS, runnable_targets
+from litekiln.kernels.primitives import Computation
+
+
+class CpuBackend(Backend):
+    name = "CpuAcc"
+
+    def __init__(self, target: str | None, cache: Cache) -> None:
+        """A target that this processor cannot run is good for filling a cache, and nothing else."""
+        self.target, self._cache = TARGETS[target or runnable_targets()[0]], cache
+
+    def compile(self, computation: Computation, key: str | None = None) -> Program:
+        def build() -> Artifact:
+            from litekiln.kernels.cpu.compiler import compile_computation  # a warm start needs no generator
+
+            return compile_computation(computation, self.target)
+
+        artifact = (
+            build() if key is None else self._cache.fetch(f"{self.name} {self.target.name} {key}", build)
+        )
+        return CpuProgram(artifact, Runtime.shared(self._cache))

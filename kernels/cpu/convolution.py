@@ -1,0 +1,161 @@
+"""What the dense and the depthwise schedules share: the input's geometry, and finishing a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from litekiln.graph.tensor import Array
+from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.cpu.cheapen import Form
+from litekiln.kernels.cpu.epilogue import Epilogue
+from litekiln.kernels.cpu.kernel import Kernel, Workshop
+from litekiln.kernels.cpu.operands import PackedContract, dot_for
+from litekiln.kernels.cpu.stores import Store
+from litekiln.kernels.cpu.vectors import Point, Position, Vectors
+from litekiln.kernels.expression import Expr, axes, axis
+from litekiln.kernels.native.function import Index
+from litekiln.kernels.native.values import Value
+from litekiln.kernels.primitives import Contract
+from litekiln.kernels.traversal import substitute
+
+
+class Variant(NamedTuple):
+    """Tiles of channels that agree in these share a kernel."""
+
+    form: Form
+    planes: int
+    last_lanes: int  # how many lanes of the last plane are written
+
+
+class Corner(NamedTuple):
+    """Where a tile starts."""
+
+    batch: Index
+    y: Index
+    x: Index
+    plane: Index
+
+
+class Sum(NamedTuple):
+    """A finished accumulator, and its place in the tile."""
+
+    value: Value
+    y: int
+    x: int
+    plane: int
+
+
+class Convolution:
+    def __init__(self, workshop: Workshop, contract: Contract) -> None:
+        self.workshop, self.contract, self.target = workshop, contract, workshop.target
+        self.dot, self.lanes = dot_for(contract, workshop.target), workshop.target.lanes
+        self.source = workshop.memory.image_layout(contract.input)
+        self.batch, self.height, self.width, self.channels = contract.output.shape
+        self.plane_count = -(-self.channels // self.lanes)
+        self.axes = (*axes(contract.output.shape[:3]), axis(3, self.plane_count), axis(4, self.lanes))
+        self.weights = None if isinstance(contract, PackedContract) else _weight_matrix(contract)
+        self.epilogue = Epilogue(contract, self.weights, workshop.target)
+        self._roots: dict[Form, tuple[Expr, Expr]] = {}
+
+    @property
+    def element_bytes(self) -> int:
+        return self.dot.inputs.size
+
+    @property
+    def origin(self) -> int:
+        """The element under the first output's first tap."""
+        top, left = self.contract.window.before
+        return self.source.start - top * self.source.row_pitch - left * self.source.block
+
+    @property
+    def has_small_weights(self) -> bool:
+        """If so, threads share out the rows, and each keeps its activations in its own cache."""
+        activations = self.contract.input.byte_count + self.contract.output.byte_count
+        return self.contract.weights.size * self.dot.weights.size < activations
+
+    def roots(self, form: Form) -> tuple[Expr, Expr]:
+        """The output's address and value, flattened, with the channel as a plane and a lane."""
+        if form not in self._roots:
+            memory, output = self.workshop.memory, self.contract.output
+            indices, (*_, plane, lane) = axes(output.shape), self.axes
+            split = {} if indices[3].is_constant else {indices[3]: plane * self.lanes + lane}
+            address, value = (
+                memory.layout(output).position(indices),
+                memory.flattened(self.epilogue.expression(form)),
+            )
+            self._roots[form] = substitute(address, split), substitute(value, split)
+        return self._roots[form]
+
+    def variants(self, tiles: Sequence[range], is_epilogue_negligible: bool) -> tuple[list[Variant], Buffer]:
+        """Of each tile of planes; and what each channel's sum starts from."""
+        memory = self.workshop.memory
+        spans = [slice(tile.start * self.lanes, tile.stop * self.lanes) for tile in tiles]
+        forms, variants = self.epilogue.forms(spans, is_epilogue_negligible), []
+        for tile, span, form in zip(tiles, spans, forms, strict=True):
+            spare = max(span.stop - self.channels, 0)
+            if (
+                spare
+                and memory.is_blocked(self.contract.output)
+                and memory.tolerates_spare_lanes(self.roots(form)[1])
+            ):
+                spare = 0
+            variants.append(Variant(form, len(tile), self.lanes - spare))
+        return variants, Buffer.constant(
+            np.pad(self.epilogue.start(spans, forms), (0, -self.channels % self.lanes))
+        )
+
+
+def _weight_matrix(contract: Contract) -> Array:
+    """[outputs, taps], less the zero point."""
+    matrix = contract.weights.value.reshape(contract.output.shape[3], -1)
+    if contract.accumulator.is_float:
+        return matrix
+    return np.asarray(matrix.astype(np.int16) - np.int16(contract.weight_zero))
+
+
+def split_weights(weights: Array, convolution: Convolution) -> Array:
+    """[parts, ...] that add up to the weights.
+
+    uint8 weights less their zero point need 9 bits. What does not fit is nearly all zeros, and runs as
+    a few more steps.
+    """
+    dtype, parts = convolution.dot.weights, []
+    while dtype.size == 1 and weights.size and (weights.min() < -128 or weights.max() > 127):
+        parts.append(weights.clip(-128, 127))
+        weights = weights - parts[-1]
+    return np.stack([*parts, weights]).astype(dtype.numpy)
+
+
+class Finisher:
+    """Emits a variant's epilogue. Make it before the kernel's loops."""
+
+    def __init__(self, convolution: Convolution, kernel: Kernel, variant: Variant) -> None:
+        self._convolution, self._variant = convolution, variant
+        storage, (address, value) = (
+            kernel.memory.storage(convolution.contract.output),
+            convolution.roots(variant.form),
+        )
+        kernel.pointer(storage)
+        kernel.prepare_for([value])
+        self._store = Store(Vectors(kernel, convolution.lanes), storage, address, value)
+
+    def finish(self, corner: Corner, runs: Sequence[Sequence[Sum]]) -> None:
+        """Each run lists sums that are neighbours in the output's memory."""
+        for run in runs:
+            self._store.emit([self._point(corner, item) for item in run])
+
+    def _point(self, corner: Corner, item: Sum) -> Point:
+        convolution, variant = self._convolution, self._variant
+        count = variant.last_lanes if item.plane == variant.planes - 1 else convolution.lanes
+        positions = [
+            *map(Position, corner, (0, item.y, item.x, item.plane)),
+            Position(0, 0, tuple(range(count))),
+        ]
+        return Point(
+            dict(zip(convolution.axes, positions, strict=True)),
+            count,
+            {convolution.epilogue.sums: item.value},
+        )

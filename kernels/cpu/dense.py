@@ -1,0 +1,294 @@
+"""The register tile for dense convolutions and matrix products, on every instruction set."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.cpu import packing
+from litekiln.kernels.cpu.convolution import Convolution, Corner, Finisher, Sum, Variant
+from litekiln.kernels.cpu.instructions import dot_product, unit_type
+from litekiln.kernels.cpu.kernel import Kernel, Task, stored_type
+from litekiln.kernels.cpu.nest import Loop, Strides
+from litekiln.kernels.cpu.tiling import Tile, choose_tile, pieces, registers_for
+from litekiln.kernels.native.function import Function, Index, as_value
+from litekiln.kernels.native.values import I32, I64, VOID, Type, Value, literal
+
+_NEGLIGIBLE_EPILOGUE_UNITS = 24
+_PREFETCHED_BYTES = 8192  # smaller weights stay in the cache between inferences
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The output is `rows` runs of `width` pixels. If `is_flat`, they are its pixels end to end."""
+
+    rows: int
+    width: int
+    is_flat: bool
+    rows_outside: bool  # the loop over rows, which threads share, encloses the one over tiles
+    tile: Tile
+    pattern: tuple[int, ...]  # of the units in a step, in elements
+    packed: packing.Packed
+    start: Buffer
+
+
+def schedule_dense(convolution: Convolution) -> list[Task]:
+    is_flat = _is_flat(convolution)
+    rows, width = _rows(convolution, is_flat)
+    units = packing.find_units(convolution)
+    tile = choose_tile(convolution, width, len(units.offsets))
+    groups, pattern = _steps(convolution, tile)
+    per_group = convolution.plane_count // len(groups)
+    tiles = [
+        range(first, min(first + tile.planes, start + per_group))
+        for start in range(0, convolution.plane_count, per_group)
+        for first in range(start, start + per_group, tile.planes)
+    ]
+    variants, start = convolution.variants(tiles, len(units.offsets) >= _NEGLIGIBLE_EPILOGUE_UNITS)
+    order = sorted(range(len(tiles)), key=variants.__getitem__, reverse=True)
+    packed = packing.pack(convolution, [tiles[number] for number in order], groups, len(pattern))
+    rows_outside = rows * convolution.batch > 1 and (
+        convolution.has_small_weights or len(tiles) == 1 or packed.batch_bytes > 0
+    )
+    convolution.workshop.weights.add(packed.weights)
+    schedule = Schedule(rows, width, is_flat, rows_outside, tile, pattern, packed, start)
+    tasks, first = [], 0
+    for variant, count in Counter(variants[number] for number in order).items():
+        tasks.append(
+            _DenseKernel(convolution, schedule, variant).emit(range(first, first + count), len(tiles))
+        )
+        first += count
+    return tasks
+
+
+def _is_flat(convolution: Convolution) -> bool:
+    """Whether each row of every operand follows straight on from the one before."""
+    source, stride = convolution.source, convolution.contract.window.stride
+    if convolution.height == 1:
+        return True
+    if convolution.width == 1 or source.row_pitch * stride[0] != convolution.width * source.block * stride[1]:
+        return False
+    address, value = convolution.roots(convolution.epilogue.likeliest_form)
+    return Strides(address, [value]).can_merge(
+        convolution.axes[1], Loop(convolution.axes[2], convolution.width)
+    )
+
+
+def _rows(convolution: Convolution, is_flat: bool) -> tuple[int, int]:
+    pixels = convolution.height * convolution.width
+    if not is_flat:
+        return convolution.height, convolution.width
+    if not convolution.has_small_weights:
+        return 1, pixels
+    widths = (
+        width
+        for multiple in (24, 8, 1)
+        for width in range(48, min(pixels // 2, 512) + 1)
+        if width % multiple == 0 == pixels % width
+    )
+    width = next(widths, pixels)
+    return pixels // width, width
+
+
+def _steps(convolution: Convolution, tile: Tile) -> tuple[list[packing.Units], tuple[int, ...]]:
+    """Each group's units, and the pattern of a step: several units, where one is too little work."""
+    contract, target = convolution.contract, convolution.target
+    options = (
+        [(4, False), (3, False), (2, False)] if target.is_neon or tile.pixels * tile.planes <= 12 else []
+    )
+    if (
+        not target.is_neon
+        and tile.planes == 1
+        and contract.taps[1] > 1
+        and convolution.source.block % convolution.dot.depth == 0
+    ):
+        options.insert(0, (contract.taps[1], True))
+    for span, columns_last in options:
+        if registers_for(convolution, tile, span if columns_last else 1) <= target.registers:
+            groups = [
+                packing.find_units(convolution, group, columns_last) for group in range(contract.groups)
+            ]
+            patterns = {units.pattern(span) for units in groups}
+            if len(patterns) == 1 and (pattern := patterns.pop()):
+                return groups, pattern
+    return [packing.find_units(convolution, group) for group in range(contract.groups)], (0,)
+
+
+class _DenseKernel:
+    def __init__(self, convolution: Convolution, schedule: Schedule, variant: Variant) -> None:
+        self._convolution, self._schedule, self._variant = convolution, schedule, variant
+        self._kernel = kernel = Kernel(convolution.workshop)
+        self._code = kernel.code
+        self._input = kernel.pointer(kernel.memory.storage(convolution.contract.input))
+        self._table, self._weights, self._start = map(
+            kernel.pointer, (schedule.packed.table, schedule.packed.weights, schedule.start)
+        )
+        self._finisher = Finisher(convolution, kernel, variant)
+        self._pixel_bytes = (
+            convolution.contract.window.stride[1] * convolution.source.block * convolution.element_bytes
+        )
+
+    def emit(self, tiles: range, tile_count: int) -> Task:
+        kernel, code, rows = self._kernel, self._code, self._schedule.rows * self._convolution.batch
+        if not self._schedule.rows_outside:
+            with code.loop(kernel.begin, kernel.end) as tile, code.loop(0, rows) as row:
+                self._row(tile.index, row.index)
+            return replace(kernel.finish("dense", tile_count), items=tiles)
+        first, stop = kernel.number(tiles.start), kernel.number(tiles.stop)
+        with code.loop(kernel.begin, kernel.end) as row, code.loop(first, stop) as tile:
+            self._row(tile.index, row.index)
+        return kernel.finish("dense", rows)
+
+    def _row(self, tile: Index, row: Index) -> None:
+        code, schedule = self._code, self._schedule
+        batch, row_in_image = code.split(row, schedule.rows, self._convolution.batch)
+        record, done = code.offset(self._table, tile, schedule.packed.record_bytes), 0
+        turns = -(-schedule.width // schedule.tile.pixels)
+        for pixels, count in pieces(schedule.width, schedule.tile.pixels):
+            with code.loop(0, count) as loop:
+                x = code.linear(done, (loop.index, pixels), (row_in_image, schedule.width * schedule.is_flat))
+                corner = Corner(
+                    batch,
+                    0 if schedule.is_flat else row_in_image,
+                    x,
+                    self._field(record, packing.FIRST_PLANE),
+                )
+                turn = code.linear(done // schedule.tile.pixels, (loop.index, 1), (row, turns))
+                self._finisher.finish(
+                    corner, self._in_memory_order(self._sum_tile(record, corner, pixels, turn), pixels)
+                )
+            done += pixels * count
+
+    def _field(self, record: Value, field: Index) -> Value:
+        return self._code.resize(self._code.load_fixed(I32, self._code.offset(record, field, 4)), I64)
+
+    def _sum_tile(self, record: Value, corner: Corner, pixels: int, turn: Index) -> list[Value]:
+        """Sums for pixels x planes, still in their registers."""
+        code, convolution, packed, planes = (
+            self._code,
+            self._convolution,
+            self._schedule.packed,
+            self._variant.planes,
+        )
+        source, size, vector_bytes = (
+            convolution.source,
+            convolution.element_bytes,
+            convolution.target.vector_bytes,
+        )
+        row_bytes = convolution.contract.window.stride[0] * source.row_pitch * size
+        inputs = code.offset(
+            self._input,
+            code.linear(
+                convolution.origin * size,
+                (corner.batch, source.image_pitch * size),
+                (corner.y, row_bytes),
+                (corner.x, self._pixel_bytes),
+            ),
+        )
+        weights = code.offset(
+            self._weights,
+            code.linear(self._field(record, packing.WEIGHTS_OFFSET), (corner.batch, packed.batch_bytes)),
+        )
+        kind, start = (
+            stored_type(convolution.epilogue.sums.dtype).vector(convolution.lanes),
+            code.offset(self._start, corner.plane, vector_bytes),
+        )
+        sums = [code.load_fixed(kind, start, plane * vector_bytes) for plane in range(planes)] * pixels
+        unit_bytes = packed.unit_bytes or planes * packed.plane_bytes
+        step_bytes, steps = unit_bytes * len(self._schedule.pattern), self._field(record, packing.STEP_COUNT)
+        offsets = code.offset(record, 4 * packing.HEADER_FIELDS)
+        with (
+            self._prefetching(code.offset(weights, steps, step_bytes), steps, step_bytes, turn) as prefetch,
+            code.loop(0, steps, sums) as step,
+        ):
+            prefetch(step.index)
+            here = code.offset(inputs, self._field(offsets, step.index))
+            self._step(step.carried, here, code.offset(weights, step.index, step_bytes), unit_bytes)
+        return step.carried
+
+    @contextmanager
+    def _prefetching(
+        self, following: Value, steps: Value, step_bytes: int, turn: Index
+    ) -> Iterator[Callable[[Index], object]]:
+        """Fetch the next tile's weights evenly over this tile's run."""
+        code, schedule = self._code, self._schedule
+        turns = schedule.rows * self._convolution.batch * -(-schedule.width // schedule.tile.pixels)
+        if (
+            schedule.rows_outside
+            or turns < 2
+            or schedule.packed.weights.byte_count <= _PREFETCHED_BYTES
+            or not self._convolution.target.has_masks
+        ):
+            yield lambda step: None
+            return
+        pace = min(64, -(-step_bytes // turns))
+        ahead = code.offset(following, code.binary("mul", steps, as_value(turn)), pace)
+        hints = [literal(I32, hint) for hint in (0, 2, 1)]  # to read, into the second level, as data
+        yield lambda step: code.call("llvm.prefetch.p0", VOID, code.offset(ahead, step, pace), *hints)
+
+    def _step(self, sums: list[Value], inputs: Value, weights: Value, unit_bytes: int) -> None:
+        code, convolution, planes = self._code, self._convolution, self._variant.planes
+        target, dot, pattern = convolution.target, convolution.dot, self._schedule.pattern
+        work = [
+            (distance * convolution.element_bytes + pixel * self._pixel_bytes, unit, pixel)
+            for unit, distance in enumerate(pattern)
+            for pixel in range(len(sums) // planes)
+        ]
+        offsets = {offset for offset, _, _ in work}
+        is_shared = len(offsets) < len(work) and not target.is_neon  # then finish with each input at once
+        input_reader = _Reader(code, inputs, offsets, unit_type(dot), target.is_neon)
+        places = [
+            unit * unit_bytes + plane * self._schedule.packed.plane_bytes
+            for unit in range(len(pattern))
+            for plane in range(planes)
+        ]
+        weight_reader = _Reader(code, weights, set(places), unit_type(dot), target.is_neon)
+        for offset, unit, pixel in sorted(work) if is_shared else work:
+            vectors = [
+                weight_reader.run(place, target.lanes)
+                for place in places[unit * planes : (unit + 1) * planes]
+            ]
+            repeated = input_reader.repeated(offset, target.lanes)
+            for cell, vector in enumerate(vectors, pixel * planes):
+                sums[cell] = dot_product(code, target, dot, sums[cell], repeated, vector)
+
+    def _in_memory_order(self, sums: list[Value], pixels: int) -> list[list[Sum]]:
+        planes = self._variant.planes
+        cells = [
+            Sum(value, 0, *cell)
+            for value, cell in zip(sums, itertools.product(range(pixels), range(planes)), strict=True)
+        ]
+        if self._kernel.memory.is_blocked(self._convolution.contract.output) and pixels > 2:
+            return [cells[plane::planes] for plane in range(planes)]
+        return [cells]
+
+
+class _Reader:
+    """Loads units. On NEON one register holds several, and an instruction picks the one that it needs."""
+
+    def __init__(self, code: Function, pointer: Value, offsets: set[int], unit: Type, by_lane: bool) -> None:
+        self._code, self._pointer, self._unit, self._size = code, pointer, unit, unit.bits // 8
+        sharers = Counter(offset // 16 for offset in offsets if by_lane and offset % self._size == 0)
+        self._in_registers = {
+            offset for offset in offsets if sharers[offset // 16] > 1 and offset % self._size == 0
+        }
+
+    def _from_register(self, offset: int, lanes: list[int]) -> Value:
+        register = self._code.load_fixed(
+            self._unit.vector(16 // self._size), self._pointer, offset // 16 * 16
+        )
+        return self._code.shuffle(register, [offset % 16 // self._size + lane for lane in lanes])
+
+    def repeated(self, offset: int, lanes: int) -> Value:
+        if offset in self._in_registers:
+            return self._from_register(offset, [0] * lanes)
+        return self._code.splat(self._code.load_fixed(self._unit, self._pointer, offset), lanes)
+
+    def run(self, offset: int, lanes: int) -> Value:
+        if offset in self._in_registers:
+            return self._from_register(offset, list(range(lanes)))
+        return self._code.load_fixed(self._unit.vector(lanes), self._pointer, offset)

@@ -1,0 +1,196 @@
+"""Reads flattened expressions as LLVM IR, one vector of elements at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from litekiln.graph.tensor import DType
+from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.cpu.access import Pattern, Place, gather, lane_mask, load_lanes
+from litekiln.kernels.cpu.arithmetic import emit_operation
+from litekiln.kernels.cpu.instructions import look_up_bytes
+from litekiln.kernels.cpu.kernel import STATUS, Kernel, register_type, stored_type
+from litekiln.kernels.cpu.memory import is_table
+from litekiln.kernels.evaluate import evaluate
+from litekiln.kernels.expression import USES_AXES, Expr, Terms, linear_form
+from litekiln.kernels.native.function import Index
+from litekiln.kernels.native.values import F32, I1, I8, I32, I64, Value, integer, literal, literal_vector
+from litekiln.kernels.operations import Op
+from litekiln.kernels.traversal import walk
+
+
+class Position(NamedTuple):
+    """An axis has the value base + offset + pattern[lane]. No pattern means the same in every lane."""
+
+    base: Index = 0
+    offset: int = 0
+    pattern: Pattern = ()
+
+
+@dataclass
+class Point:
+    """Where one vector is evaluated. An axis that is left out is zero."""
+
+    positions: Mapping[Expr, Position]
+    count: int  # of live lanes
+    values: dict[Expr, Value] = field(default_factory=dict)  # given, or emitted so far
+
+    def position(self, axis: Expr) -> Position:
+        return self.positions.get(axis, _ORIGIN)
+
+
+_ORIGIN = Position()
+
+
+class Vectors:
+    """What is the same in every lane stays a scalar until a vector needs it."""
+
+    def __init__(self, kernel: Kernel, lanes: int) -> None:
+        self.kernel, self.code, self.lanes = kernel, kernel.code, lanes
+        self._forms: dict[Expr, tuple[Terms, int]] = {}
+        self._orders: dict[Expr, list[Expr]] = {}
+
+    def vector(self, root: Expr, point: Point) -> Value:
+        return self.code.splat(self.value(root, point), self.lanes)
+
+    def value(self, root: Expr, point: Point) -> Value:
+        values = point.values
+        if root not in values:
+            for part in self._order(root):
+                if part not in values:
+                    values[part] = self._emit(part, point)
+        return values[root]
+
+    def _order(self, root: Expr) -> list[Expr]:
+        """Operands first. A load works its own address out, mostly without evaluating it."""
+        if root not in self._orders:
+            every, needed = walk(root), {root}
+            for part in reversed(every):
+                if part in needed and part.op is not Op.LOAD:
+                    needed.update(part.args)
+            self._orders[root] = [part for part in every if part in needed]
+        return self._orders[root]
+
+    def _emit(self, part: Expr, point: Point) -> Value:
+        if part.op is Op.CONSTANT:
+            return literal(register_type(part.dtype), part.detail)
+        if part.op is Op.AXIS:
+            return self._axis(point.position(part))
+        if part.op is Op.LOAD:
+            return self._widened(self.load(part, point), part.detail.dtype)
+        args = [point.values[arg] for arg in part.args]
+        if part.op is Op.CHECK:
+            self._check(args[0], part.detail, point.count)
+            return args[1]
+        if any(arg.type.lanes for arg in args):
+            args = [self.code.splat(arg, self.lanes) for arg in args]
+        return emit_operation(self.kernel, part, args)
+
+    def _axis(self, position: Position) -> Value:
+        code, (base, offset, pattern) = self.code, position
+        if isinstance(base, int):
+            return self._lane_numbers(pattern, base + offset) if pattern else literal(I32, base + offset)
+        narrow = code.resize(base, I32)
+        if pattern:
+            return code.binary("add", code.splat(narrow, self.lanes), self._lane_numbers(pattern, offset))
+        return code.binary("add", narrow, offset) if offset else narrow
+
+    def _lane_numbers(self, pattern: Pattern, offset: int) -> Value:
+        padded = pattern + pattern[-1:] * (self.lanes - len(pattern))
+        return literal_vector(I32, [offset + distance for distance in padded])
+
+    def _check(self, condition: Value, message: str, count: int) -> None:
+        code = self.code
+        failed = code.binary("xor", condition, True)
+        if condition.type.lanes:
+            live = code.binary("and", failed, lane_mask(count, self.lanes))
+            failed = code.intrinsic(f"vector.reduce.or.{live.type.suffix}", I1, live)
+        with code.when(failed):
+            code.store(literal(I32, self.kernel.workshop.status_for(message)), self.kernel.pointer(STATUS))
+
+    def _widened(self, value: Value, dtype: DType) -> Value:
+        if dtype is DType.BOOL:
+            return self.code.compare("ne", value, 0)
+        if dtype is DType.FLOAT16:
+            return self._half_to_float(value)
+        if dtype.is_float or dtype in (DType.INT32, DType.INT64):
+            return value
+        return self.code.resize(value, I64 if dtype is DType.UINT32 else I32, is_signed=dtype.limits[0] < 0)
+
+    def _half_to_float(self, value: Value) -> Value:
+        """By moving bits, as the least x86 processors would need a library function."""
+        code = self.code
+        bits = code.resize(code.reinterpret(value, integer(16)), I32)
+        magnitude = code.binary("shl", code.binary("and", bits, 0x7FFF), 13)
+        finite = code.reinterpret(code.binary("fmul", code.reinterpret(magnitude, F32), 2.0**112), I32)
+        unsigned = code.select(
+            code.compare("uge", magnitude, 0x7C00 << 13), code.binary("or", magnitude, 0x7F800000), finite
+        )
+        return code.reinterpret(code.binary("or", unsigned, code.binary("and", bits, -(2**31))), F32)
+
+    def load(self, read: Expr, point: Point) -> Value:
+        """The elements as they are stored."""
+        storage, kernel = read.detail, self.kernel
+        scalar, may_overrun = stored_type(storage.dtype), storage not in kernel.memory.tensors
+        place, scattered = self.locate(storage, read.args[0], point)
+        if scattered is None and not any(place.pattern):
+            return self.code.load_fixed(scalar, place.pointer, place.offset * storage.dtype.size)
+        if scattered is None:
+            return load_lanes(kernel, scalar.vector(self.lanes), place, may_overrun)
+        indices = self.code.binary("add", scattered, self._lane_numbers(place.pattern, place.offset))
+        if is_table(storage) and place.pointer == kernel.pointer(storage):
+            if scalar is I8 and kernel.target.permutes_bytes and self.lanes == kernel.target.lanes:
+                found = look_up_bytes(
+                    self.code, kernel.target, place.pointer, self.code.reinterpret(indices, I8)
+                )
+                return self.code.resize(self.code.reinterpret(found, I32), I8)
+            indices = self.code.binary("and", indices, 255)  # spare lanes may hold anything
+        return gather(kernel, scalar, place.pointer, indices, point.count, may_overrun)
+
+    def locate(self, storage: Buffer, address: Expr, point: Point) -> tuple[Place, Value | None]:
+        """The place, and what to add to each lane's position if that is not known while compiling."""
+        if address not in self._forms:
+            self._forms[address] = linear_form(address)
+        (terms, offset), code, size = self._forms[address], self.code, storage.dtype.size
+        pointer, pattern, scattered = self.kernel.pointer(storage), (0,) * point.count, None
+        for term, factor in terms.items():
+            position = point.position(term) if term.op is Op.AXIS else self._static_position(term, point)
+            if position is None:
+                value = self.value(term, point)
+                if value.type.lanes:
+                    value = code.binary("mul", value, factor) if factor != 1 else value
+                    scattered = value if scattered is None else code.binary("add", scattered, value)
+                    continue
+                position = Position(code.resize(value, I64))
+            if isinstance(position.base, int):
+                offset += position.base * factor
+            else:
+                pointer = code.offset(pointer, code.linear(0, (position.base, factor * size)))
+            offset += position.offset * factor
+            if position.pattern:
+                pattern = tuple(
+                    [so_far + factor * step for so_far, step in zip(pattern, position.pattern, strict=False)]
+                )
+        return Place(
+            pointer,
+            offset + pattern[0],
+            tuple([step - pattern[0] for step in pattern]) if pattern[0] else pattern,
+        ), scattered
+
+    def _static_position(self, term: Expr, point: Point) -> Position | None:
+        """A term's value in each lane, if no loop and no data has a part in it."""
+        if term.uses & ~USES_AXES:
+            return None
+        known = {}
+        for axis in (part for part in walk(term) if part.op is Op.AXIS):
+            base, offset, pattern = point.position(axis)
+            if not isinstance(base, int):
+                return None
+            known[axis] = np.array(pattern or (0,) * point.count, np.int32)[: point.count] + np.int32(
+                base + offset
+            )
+        return Position(0, 0, tuple(evaluate(term, known, {}).tolist()))
