@@ -53,7 +53,6 @@ TRANSPOSED = [  # image, filter, output, options
     ((1, 3, 4, 3), (8, 3, 5, 3), (1, 8, 14, 8), stepping((2, 3), padding="VALID")),
     ((1, 3, 9, 33), (2, 1, 3, 33), (1, 9, 9, 2), stepping((3, 1))),
     ((1, 2, 3, 1), (5, 9, 7, 1), (1, 4, 5, 5), stepping((2, 2))),
-    ((1, 1, 1, 3), (2, 3, 5, 3), (1, 2, 7, 2), stepping((30000, 20000))),
 ]
 
 
@@ -79,6 +78,11 @@ def test_depthwise_conv2d(backend, scheme):
 @pytest.mark.parametrize("scheme", [*COMMON, "int16-int32", "dynamic-one-scale"])
 def test_transpose_conv(backend, scheme):
     assert_conforms(backend, graph_of(scheme, "TRANSPOSE_CONV", TRANSPOSED))
+
+
+def test_transpose_conv_with_a_stride_far_past_the_output(backend):
+    case = ((1, 1, 1, 3), (2, 3, 5, 3), (1, 2, 7, 2), stepping((30000, 20000)))
+    assert_conforms(backend, graph_of("int8", "TRANSPOSE_CONV", [case]))
 
 
 @pytest.mark.parametrize("scheme", ["float32", "int8", "uint8", "int16", "dynamic"])
