@@ -96,7 +96,8 @@ def loads(content: bytes) -> str:
 
 def invokes(_: bytes) -> str:
     interpreter = load(chain(4))
-    return f"{growth(lambda _: interpreter.invoke(), 10**6, warm_up=10):+.1f} MB over 1,000,000 invokes of 4 nodes"
+    megabytes = growth(lambda _: interpreter.invoke(), 10**6, warm_up=10)
+    return f"{megabytes:+.1f} MB over 1,000,000 invokes of 4 nodes"
 
 
 def shapes(_: bytes) -> str:

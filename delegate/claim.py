@@ -87,6 +87,7 @@ class Claim:
 def decide(subgraph: Subgraph, options: Options, preview: Callable[[Sequence[int]], list[Fragment]]) -> Claim:
     if reason := _reason_to_claim_nothing(subgraph):
         return Claim(subgraph, dict.fromkeys(subgraph.order, reason))
+    _find_ends(subgraph.graph, preview(subgraph.order))
     claim = _try_nodes(subgraph, options, {})
     for size in TRIAL_SIZES:
         if claim.has_impossible_shapes and (shapes := _trial_shapes(subgraph.graph, size)):
@@ -115,6 +116,15 @@ def _reason_to_claim_nothing(subgraph: Subgraph) -> str:
                 return f"node {node} overwrites tensor {tensor}, so results depend on the order of the nodes"
             used.add(tensor)
     return ""
+
+
+def _find_ends(graph: Graph, whole: Sequence[Fragment]) -> None:
+    """TfLite tells a subgraph's inputs and outputs only as the boundary of a partition of all its nodes."""
+    graph.outputs = [index for fragment in whole for index in fragment.outputs]
+    read = {index for fragment in whole for index in fragment.inputs} - {ABSENT, *graph.outputs}
+    graph.inputs = [
+        i for i in sorted(read) if graph.tensors[i].data is None and not graph.tensors[i].is_variable
+    ]
 
 
 def _trial_shapes(graph: Graph, size: int) -> dict[int, Shape]:

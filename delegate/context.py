@@ -18,7 +18,7 @@ from litekiln.claim import Fragment, Subgraph
 from litekiln.graph.builtins import CUSTOM, builtin_name
 from litekiln.graph.errors import ExecutionError, UnsupportedError
 from litekiln.graph.fields import C_TYPES
-from litekiln.graph.model import ABSENT, Graph, Operator, SparseLevel, Sparsity, Tensor
+from litekiln.graph.model import Graph, Operator, SparseLevel, Sparsity, Tensor
 from litekiln.graph.options import decode_builtin_options, decode_custom_options
 from litekiln.graph.storage import from_bytes
 from litekiln.graph.tensor import Array, DType, Quantization, Shape, TensorInfo
@@ -30,7 +30,7 @@ _NOT_IN_PLAN = Operator("DELEGATE", (), ())
 
 
 def _view(address: int, dtype: Any, count: int) -> Array:
-    return np.frombuffer(_Memory.from_address(address), dtype, count) if count else np.zeros(0, dtype)
+    return np.frombuffer(memoryview(_Memory.from_address(address)), dtype, count)
 
 
 def _vector(address: int | None, dtype: Any = np.int32) -> Array:
@@ -92,11 +92,6 @@ class Context:
             graph.operators[index], reason = self._read_node(index)
             if reason:
                 unreadable[index] = reason
-        # Only the boundary of a partition of everything tells a subgraph's inputs and outputs.
-        whole = self.preview(order)
-        graph.outputs = [index for fragment in whole for index in fragment.outputs]
-        read = {index for fragment in whole for index in fragment.inputs} - {ABSENT, *graph.outputs}
-        graph.inputs = [i for i in sorted(read) if tensors[i].data is None and not tensors[i].is_variable]
         return Subgraph(graph, order, unreadable)
 
     def preview(self, nodes: Sequence[int]) -> list[Fragment]:

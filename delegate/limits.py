@@ -1,18 +1,25 @@
-"""What every tensor of a claimed node must satisfy, so that no lowering has to check it."""
+"""What every claimed node must satisfy, so that no lowering has to check it."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from litekiln.graph.model import Tensor
+from litekiln.graph.model import Operator, Tensor
 from litekiln.graph.tensor import DType, Quantization, Shape, TensorInfo
 from litekiln.operators.node import require
 
 MAX_NODES = 20_000  # in one subgraph
 MAX_RANK = 8
 MAX_TENSOR_BYTES = 2**31 - 1  # generated code indexes with 32 bits
+MAX_WINDOW_OPTION = 2**15 - 1  # TfLite's convolutions keep these in 16 bits
 
 _OPAQUE_TYPES = (DType.RESOURCE, DType.STRING, DType.OTHER)
+
+
+def check_options(operator: Operator) -> None:
+    for name, value in operator.options.items():
+        if name.startswith(("stride_", "dilation_", "filter_")):
+            require(value <= MAX_WINDOW_OPTION, f"{name} is over the limit of {MAX_WINDOW_OPTION}")
 
 
 def checked_info(tensor: Tensor, shape: Shape) -> TensorInfo:

@@ -14,7 +14,7 @@ from litekiln.graph.tensor import Array, DType, Shape, TensorInfo
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.builder import Builder
 from litekiln.kernels.primitives import Computation, Primitive
-from litekiln.limits import checked_info
+from litekiln.limits import check_options, checked_info
 from litekiln.operators.node import Input, Node, Operand, require
 from litekiln.operators.table import OPERATORS
 
@@ -49,6 +49,7 @@ class Lowering:
         if operator.code not in OPERATORS:
             raise UnsupportedError(f"{operator.code} is not an operator that litekiln runs")
         require(operator.outputs and ABSENT not in operator.outputs, "an output is missing")
+        check_options(operator)
         operands = [None if tensor == ABSENT else self._read(tensor) for tensor in operator.inputs]
         outputs = [Operand(info) for info in self._infer_outputs(operator, operands)]
         if is_claimed and not any(output.info.size for output in outputs):
@@ -103,7 +104,7 @@ class Lowering:
                 raise UnsupportedError(f"the output's shape depends on the values of input {position}")
             return operand.buffer.value
 
-        shapes = infer_shapes(operator, [operand and operand.info for operand in operands], constant)
+        shapes = infer_shapes(operator, [operand.info if operand else None for operand in operands], constant)
         inferred = dict(zip(operator.outputs, shapes, strict=True))
         self.shapes.update(inferred)
         return [checked_info(self.graph.tensors[tensor], shape) for tensor, shape in inferred.items()]

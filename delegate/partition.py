@@ -122,7 +122,8 @@ class Partition:
             )
             for tensor in self.inputs
         )
-        variant = self._variants[arrivals] = self._variants.pop(arrivals, None) or self._compile(arrivals)
+        variant = self._variants.pop(arrivals) if arrivals in self._variants else self._compile(arrivals)
+        self._variants[arrivals] = variant
         if len(self._variants) > VARIANTS_KEPT:
             del self._variants[next(iter(self._variants))]
         for tensor, shape in variant.shapes.items():
@@ -161,7 +162,7 @@ class Partition:
             tensor: arrival.shape for tensor, arrival in zip(self.inputs, arrivals, strict=True)
         }
         checked = [(tensor, known[tensor]) for tensor in dict.fromkeys([*arguments, *self.inputs])]
-        plan = program.entry and Plan(program.entry, checked, len(arguments), self._context.stride)
+        plan = Plan(program.entry, checked, len(arguments), self._context.stride) if program.entry else None
         return Variant(backend, program, arguments, shapes, folded, plan)
 
     def _lower(self, arrivals: tuple[Arrival, ...]) -> Lowering:

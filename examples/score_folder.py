@@ -20,7 +20,7 @@ import litekiln
 
 
 class Classifier:
-    """Ray builds one in each actor. The actors of a machine share compiled code and weights through the cache."""
+    """Ray builds one in each actor. Those of one machine share code and weights through the cache."""
 
     def __init__(self, model: bytes) -> None:
         delegate = load_delegate(litekiln.library_path())

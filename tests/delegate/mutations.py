@@ -158,7 +158,7 @@ def _with_litekiln(content):
 
 def fuzz(seeds, count, seed, keep=None):
     """Returns how often each pair of outcomes came up, and the number of faults."""
-    run_steps(_with_litekiln(seeds[0]), [])  # children then start with everything imported
+    _with_litekiln(seeds[0]).allocate_tensors()  # children then start with everything imported
     tally, faults = Counter(), 0
     for number in range(count):
         choose = random.Random(f"{seed} {number}")

@@ -173,6 +173,11 @@ def test_tensors_past_the_limits_stay_with_tflite(graph, reason):
     assert_refused(graph, reason)
 
 
+def test_a_window_past_the_limit_stays_with_tflite():
+    builder, x = start((1, 4, 4, 1))
+    assert_refused(builder.finish([convolve(builder, x, stride_h=2**15)]), "stride_h is over the limit")
+
+
 def test_a_graph_of_too_many_nodes_stays_with_tflite(monkeypatch):
     monkeypatch.setattr(claim, "MAX_NODES", 2)
     assert_refused(quantized_network(), "over the limit of 2 nodes")

@@ -195,7 +195,7 @@ def test_fifty_interpreters_on_many_threads(tmp_path, is_shared):
     assert not warnings
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_any_order_of_destruction_frees_everything(order):
     gc.collect()
     before = len(plugin._plugins), len(plugin._partitions)
@@ -203,8 +203,7 @@ def test_any_order_of_destruction_frees_everything(order):
     holders = [[oracle(MODEL, experimental_delegates=[delegate])] for _ in range(2)] + [[delegate]]
     for position in order:
         if position == 2:  # as a C host may, whatever still uses it
-            delegate._library.tflite_plugin_destroy_delegate(delegate._delegate_ptr)
-            delegate._library = None
+            delegate.__del__()
         holders[position].clear()
         for holder in filter(None, holders[:2]):
             assert_right(holder[0])

@@ -32,9 +32,7 @@ def main(directory, count=None):
             except (AssertionError, RuntimeError, ValueError) as error:
                 print(f"{case.name} ({path.name}): {error}", flush=True)
                 failed += 1
-    print(
-        f"replayed {len(paths)} cases: {passed} right, {failed} wrong, {len(paths) - passed - failed} left out"
-    )
+    print(f"{len(paths)} cases: {passed} right, {failed} wrong, {len(paths) - passed - failed} left out")
     return int(failed > 0 or passed < len(paths) / 2 or not paths)
 
 
