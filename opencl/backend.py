@@ -138,4 +138,4 @@ class GpuBackend(Backend):
         except BackendUnavailableError as error:
             raise ClRuntimeUnavailableError(f"GpuAcc cannot use {self.driver.name}: {error}") from error
         dot = next((dot for dot in DOTS if dot.name == facts["dot"]), None)
-        return replace(advertised, **(facts | {"dot": dot}))
+        return replace(advertised, dot=dot, **{name: facts[name] for name in _PROBED})

@@ -61,7 +61,7 @@ class Blueprint:
 
     @staticmethod
     def restore(metadata: dict[str, Any], source: str, constants: Array) -> Blueprint:
-        parts = {
+        parts: dict[str, Any] = {
             "launches": list(map(_restore_launch, metadata["launches"])),
             "exchange": Exchange(**metadata["exchange"]),
         }
@@ -71,4 +71,4 @@ class Blueprint:
 def _restore_launch(fields: dict[str, Any]) -> Launch:
     arguments = [Pool(item) if isinstance(item, str) else item for item in fields["arguments"]]
     workload = Workload(**(fields["workload"] | {"origin": tuple(fields["workload"]["origin"])}))
-    return Launch(**(fields | {"arguments": arguments, "workload": workload}))
+    return Launch(fields["kernel"], fields["groups"], fields["group_size"], arguments, workload)

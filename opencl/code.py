@@ -44,7 +44,7 @@ class Code(ABC):
     def __init__(self, device: Device) -> None:
         self.device = device
         self.lines: list[str] = []
-        self._known: dict[Expr | str, str] = {}
+        self._known: dict[object, str] = {}  # the names of expressions, and of shared texts
         self._depth = 1
         self._count = 0
 

@@ -1,7 +1,7 @@
 """The stage of a Contract: one register tile for convolutions of every kind and for matrix products.
 
-Neighbouring work-items take neighbouring channels of the same pixels. So they read the same input, and
-weights that were packed to lie side by side, 16 bytes each.
+Neighbouring work-items take neighbouring parts of a sum, and then neighbouring channels, of the same pixels.
+So they read the same or adjacent input, and weights that were packed to lie side by side, 16 bytes each.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ class ContractStage(Stage):
         self._outputs, self._depth = step.output.shape[3], step.weights.shape[4]
         self._block = self._block_length()
         self._blocks = -(-self._depth // self._block)
-        self._packed: dict[int, Buffer] = {}
+        self._packed: dict[Tiling, Buffer] = {}
 
     def _block_length(self) -> int:
         return min(self._depth, 4)
@@ -84,9 +84,8 @@ class ContractStage(Stage):
         trips = math.prod(self.step.taps) * -(-self._blocks // split)
         cost = INDEX_COST + height * epilogue_cost + trips * self._trip_cost(height, width)
         waits = trips // math.prod(self._unrolled_taps(height, width))
-        return Tiling(
-            height, cost, waits, split, self._totals(height, width), width, -(-self._outputs // width)
-        )
+        totals, columns = self._totals(height, width), -(-self._outputs // width)
+        return Tiling(height, cost, waits, split, totals, width, columns, has_adjacent_parts=True)
 
     def _totals(self, height: int, width: int) -> int:
         return height * width
@@ -222,13 +221,13 @@ class ContractStage(Stage):
                 load_padded(weights, (batch % weights.shape[0], channel, *tap, depth), self.step.weight_zero)
                 for channel, depth in itertools.product(self._channels(task), depths)
             ]
-        width = task.tiling.width
-        if width not in self._packed:
-            self._packed[width] = Buffer.constant(self._pack(width))
-        pieces, _, lanes = self._packed[width].shape[-3:]
+        tiling = task.tiling
+        if tiling not in self._packed:
+            self._packed[tiling] = Buffer.constant(self._pack(tiling.width, tiling.split))
+        packed, trip = self._packed[tiling], block // tiling.split
         return [
-            load(self._packed[width], (batch, *tap, block, piece, task.column, lane))
-            for piece, lane in itertools.product(range(pieces), range(lanes))
+            load(packed, (batch, *tap, trip, piece, task.column, task.part, lane))
+            for piece, lane in itertools.product(range(packed.shape[4]), range(packed.shape[-1]))
         ]
 
     def _padded_weights(self, width: int) -> Array:
@@ -243,16 +242,16 @@ class ContractStage(Stage):
         )
         return weights.astype(np.float16) if is_halved else weights
 
-    def _pack(self, width: int) -> Array:
-        """[batch, row, column, block, piece, the tile's column, lane]. A piece is one vector load."""
+    def _pack(self, width: int, split: int) -> Array:
+        """[batch, row, column, trip, piece, the tile's column, part, lane]. A piece is one vector load."""
         weights = self._stored_weights(width)
         batch, outputs, *taps, _ = weights.shape
         blocked = weights.reshape(batch, outputs // width, width, *taps, self._blocks, -1)
+        blocked = np.pad(blocked, [*[(0, 0)] * 5, (0, -self._blocks % split), (0, 0)])
         lanes = math.gcd(width * blocked.shape[-1], VECTOR_BYTES // weights.itemsize)
-        tiles = blocked.transpose(0, 3, 4, 5, 1, 2, 6).reshape(
-            batch, *taps, self._blocks, outputs // width, -1, lanes
-        )
-        return np.ascontiguousarray(tiles.swapaxes(4, 5))
+        trips = (batch, *taps, blocked.shape[5] // split, split, outputs // width, -1, lanes)
+        tiles = blocked.transpose(0, 3, 4, 5, 1, 2, 6).reshape(trips)
+        return np.ascontiguousarray(tiles.swapaxes(4, 6))
 
 
 class DotStage(ContractStage):

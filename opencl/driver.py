@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import cast
 from weakref import WeakValueDictionary
 
 from litekiln.graph.errors import BackendUnavailableError, ClRuntimeUnavailableError, InvalidArgumentError
@@ -17,6 +18,8 @@ try:
     import pyopencl as cl
 except ImportError as error:
     raise ClRuntimeUnavailableError(f"GpuAcc needs pyopencl ({error}): install litekiln[opencl]") from error
+
+__all__ = ["Driver", "cl", "describe_devices", "entry_point", "open_driver", "reported"]
 
 LOCAL_BYTES_USED = 32_768  # every full-profile device has this much; using more would leave cores idle
 _NO_DEVICE = (
@@ -100,8 +103,9 @@ def reported(action: str) -> Iterator[None]:
 
 @cache
 def entry_point(name: str) -> int:
-    """A function of the OpenCL loader that pyopencl is linked to, which need not be the system's."""
-    return ctypes.cast(ctypes.CDLL(cl._cl.__file__)[name], ctypes.c_void_p).value or 0
+    """The function that pyopencl itself calls: a preloaded debugger's, or else that of its own loader."""
+    function = getattr(ctypes.CDLL(None), name, None) or ctypes.CDLL(cl._cl.__file__)[name]
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class Constants:
@@ -145,12 +149,15 @@ class Driver:
         with reported("build a program"):
             if binary:
                 try:
-                    return cl.Program(self.context, [self.device], [binary]).build(options)
+                    program = cl.Program(self.context, [self.device], [binary])
+                    program.build(options)
+                    return program
                 except cl.Error:
                     pass
             # pyopencl's own cache would write to a folder that the user did not choose.
             program = cl.Program(cl._cl._Program(self.context, source))
-            return program.build(options)
+            program.build(options)
+            return program
 
     def binary(self, program: cl.Program) -> bytes:
         with reported("give a program's binary"):
@@ -160,7 +167,7 @@ class Driver:
         """A kernel that needs many registers may allow a smaller work-group than its device does."""
         with reported("describe a kernel"):
             wanted = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            return int(cl.Kernel(program, name).get_work_group_info(wanted, self.device))
+            return cast(int, cl.Kernel(program, name).get_work_group_info(wanted, self.device))
 
     def constants(self, array: Array) -> Constants:
         """The cache gives equal weights one address, so interpreters share one copy on the device too."""

@@ -61,7 +61,8 @@ def probed(device: Device, extensions: Container[str], compile_for: Compile) -> 
 
     def works(candidate: Device, computation: Computation, values: Array) -> bool:
         programs = compile_for(computation, candidate), ReferenceProgram(computation)
-        return np.array_equal(*(run_on_arrays(program, computation, [values]) for program in programs))
+        actual, expected = (run_on_arrays(program, computation, [values]) for program in programs)
+        return np.array_equal(actual, expected)
 
     def offers(candidate: Device, computation: Computation, values: Array) -> bool:
         try:

@@ -124,7 +124,8 @@ class GpuProgram(Program):
             return self._blueprint.messages[status - 1]
         if status == FORKED:
             return "an OpenCL program cannot run in a forked process"
-        return f"{self._driver.name} failed with {cl.status_code.to_string(status, 'error %d')}"
+        names = {code: name for name, code in vars(cl.status_code).items() if isinstance(code, int)}
+        return f"{self._driver.name} failed with OpenCL error {names.get(status, status)}"
 
 
 # pyopencl would undo a mapping at the address where it began, but each inference may move it.

@@ -168,6 +168,13 @@ def _truncate(value: _Number) -> Expr:
     return value.form.signed(value.is_negative, whole)
 
 
+def _floor(value: _Number) -> Expr:
+    """Of float64. A negative number that lost a fraction goes one further down."""
+    whole, minus_one = _truncate(value), bitcast(constant(-1, FLOAT64), INT64)
+    lower = _add(_Number(whole, value.form), _Number(minus_one, value.form))
+    return select(value.is_negative & not_equal(whole, value.bits), lower, whole)
+
+
 def _comparison(op: Op) -> Callable[[_Number, _Number], Expr]:
     return lambda left, right: apply(op, left.rank, right.rank) & ~(left.is_nan | right.is_nan)
 
@@ -182,6 +189,7 @@ _OPERATIONS: dict[Op, Callable[..., Expr]] = {
     Op.NEGATE: _negate,
     Op.ABSOLUTE: lambda value: value.magnitude,
     Op.TRUNCATE: _truncate,
+    Op.FLOOR: _floor,
     Op.MAXIMUM: lambda left, right: select(_less(right, left), left.bits, right.bits),
     Op.MINIMUM: lambda left, right: select(_less(left, right), left.bits, right.bits),
     Op.LESS: _less,

@@ -1,0 +1,242 @@
+"""Devices, options, the cache, and what happens when a driver fails."""
+
+import ctypes
+import gc
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from litekiln.graph.builder import GraphBuilder
+from litekiln.graph.errors import ClRuntimeUnavailableError, InvalidArgumentError
+from litekiln.graph.tensor import DType, TensorInfo
+from litekiln.graph.writer import write_model
+from litekiln.kernels.cache import Cache
+from litekiln.kernels.reference import ReferenceProgram
+from litekiln.opencl import backend, compiler, probes
+from litekiln.opencl.backend import GpuBackend
+from litekiln.opencl.device import Device
+from litekiln.opencl.driver import Driver, describe_devices
+from litekiln.plugin import observe
+from tests.opencl.devices import PORTABLE_DOT
+from tests.opencl.support import Sketch, posing_as
+from tests.opencl.test_schedules import inverted_residual
+from tests.support.host import delegated, logged_warnings, run_steps
+
+OUT_OF_RESOURCES = -5
+VALUES = np.arange(6, dtype=np.int32)
+
+
+@pytest.fixture(scope="module")
+def sketch():
+    sketch = Sketch()
+    return sketch.finish([inverted_residual(sketch, 9, DType.FLOAT32)])
+
+
+@pytest.fixture(scope="module")
+def model():
+    builder = GraphBuilder()
+    value = builder.input("x", TensorInfo(VALUES.shape, DType.INT32))
+    return write_model(builder.finish([builder.add("MUL", [value, value])]))
+
+
+def assert_squares(interpreter):
+    np.testing.assert_array_equal(run_steps(interpreter, [[VALUES]])[0][0], VALUES**2)
+
+
+def run_python(script, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    return result.stdout + result.stderr
+
+
+def test_a_device_is_chosen_by_number_or_by_part_of_its_name():
+    name = describe_devices()[0]
+    for choice in (None, "0", name[1:-1].upper()):
+        assert GpuBackend(Cache(None), choice).driver.name == name
+    for choice in ("99", "no such card"):
+        with pytest.raises(InvalidArgumentError, match=f"gpu-device is '{choice}', but the devices are 0: "):
+            GpuBackend(Cache(None), choice)
+
+
+LOAD = """
+import sys
+from litekiln.backends import Backends
+from litekiln.options import Options
+print(Backends(Options(backends=("GpuAcc", "CpuRef"))).names)
+Backends(Options(backends=("GpuAcc",)))
+"""
+
+
+def test_with_no_driver_the_next_back_end_is_used_or_the_load_fails(tmp_path):
+    output = run_python(LOAD, OCL_ICD_VENDORS=str(tmp_path))
+    assert output.startswith("['CpuRef'") and output.count("; using CpuRef") == 1
+    assert "Error: GpuAcc found no OpenCL 1.2 device: install" in output.splitlines()[-1]
+
+
+def test_without_pyopencl_the_message_names_the_extra():
+    output = run_python("import sys; sys.modules['pyopencl'] = None" + LOAD)
+    assert output.splitlines()[-1].endswith("install litekiln[opencl]")
+
+
+def test_the_cpu_loads_no_driver():
+    script = (
+        "import sys, litekiln.plugin" + LOAD.replace("GpuAcc", "CpuRef") + "print('pyopencl' in sys.modules)"
+    )
+    assert run_python(script).splitlines()[-1] == "False"
+
+
+def test_a_cached_program_needs_no_compiler_and_shares_its_weights(sketch, tmp_path, monkeypatch):
+    first = GpuBackend(Cache(tmp_path)).compile(sketch.computation, "key")
+    monkeypatch.setattr(compiler, "Compiler", None)
+    binaries, build = [], Driver.build
+    monkeypatch.setattr(Driver, "build", lambda *args: binaries.append(args[3]) or build(*args))
+    second = GpuBackend(Cache(tmp_path)).compile(sketch.computation, "key")
+    assert binaries[0] and second.workloads == first.workloads and second._constants is first._constants
+    del first
+    gc.collect()
+    sketch.assert_right(second)
+
+
+def test_a_new_driver_or_option_misses_the_cache(sketch, tmp_path, monkeypatch):
+    gpu = GpuBackend(Cache(tmp_path))
+    gpu.compile(sketch.computation, "key")
+    monkeypatch.setattr(compiler, "Compiler", None)
+    with pytest.raises(TypeError):
+        GpuBackend(Cache(tmp_path), reduce_fp32_to_fp16=True).compile(sketch.computation, "key")
+    monkeypatch.setattr(gpu.driver, "identity", "another version")
+    with pytest.raises(TypeError):
+        gpu.compile(sketch.computation, "key")
+
+
+def test_a_binary_that_the_driver_refuses_is_built_from_source(sketch, tmp_path, monkeypatch):
+    monkeypatch.setattr(Driver, "binary", lambda *_: b"not a program" * 100)
+    GpuBackend(Cache(tmp_path)).compile(sketch.computation, "key")
+    sketch.assert_right(GpuBackend(Cache(tmp_path)).compile(sketch.computation, "key"))
+
+
+@pytest.mark.parametrize("limit", [1, 24])
+def test_a_kernels_own_work_group_limit_is_obeyed(sketch, monkeypatch, limit):
+    monkeypatch.setattr(Driver, "group_limit", lambda *_: limit)
+    assert all(launch.group_size <= limit for launch in sketch.check("discrete")._blueprint.launches)
+
+
+def test_after_a_build_failure_the_next_back_end_runs_the_model(model, monkeypatch):
+    GpuBackend(Cache(None))
+    monkeypatch.setattr(Device, "preamble", "#error broken compiler\n")
+    with logged_warnings() as warnings:
+        assert_squares(delegated(model, "GpuAcc,CpuRef"))
+    assert len(warnings) == 1 and "failed to build a program" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("device", "call"),
+    [
+        ("discrete", "clEnqueueWriteBuffer"),
+        ("discrete", "clEnqueueReadBuffer"),
+        ("mobile", "clEnqueueUnmapMemObject"),
+        ("mobile", "clEnqueueNDRangeKernel"),
+    ],
+)
+def test_after_a_lost_device_the_next_back_end_finishes_the_inference(model, device, call):
+    with posing_as(device), observe() as seen:
+        interpreter = delegated(model, "GpuAcc,CpuRef")
+        assert_squares(interpreter)
+    failing = ctypes.CFUNCTYPE(ctypes.c_int32)(lambda: OUT_OF_RESOURCES)
+    setattr(seen.partitions[0].variant.program.state, call, ctypes.cast(failing, ctypes.c_void_p).value)
+    with logged_warnings() as warnings:
+        assert_squares(interpreter)
+        assert_squares(interpreter)
+    assert len(warnings) == 1 and "OpenCL error OUT_OF_RESOURCES" in warnings[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_moves_to_the_cpu_and_leaves_the_parent_its_device(model):
+    interpreter = delegated(model, "GpuAcc,CpuRef")
+    assert_squares(interpreter)
+    if (child := os.fork()) == 0:
+        try:
+            assert_squares(interpreter)
+            assert_squares(delegated(model, "GpuAcc,CpuRef"))
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    with logged_warnings() as warnings:
+        assert_squares(interpreter)
+    assert not warnings
+
+
+def test_probes_keep_only_what_works(monkeypatch):
+    gpu = GpuBackend(Cache(None))
+    wrong, unknown = (replace(PORTABLE_DOT, statement=text) for text in ("{result} = {total};", "nonsense;"))
+    monkeypatch.setattr(probes, "DOTS", (wrong, unknown, PORTABLE_DOT))
+    assert probes.probed(Device(), [""], gpu._uncached) == Device(dot=PORTABLE_DOT)
+    assert probes.probed(Device(), [], gpu._uncached) == Device()
+
+
+def test_a_device_that_cannot_run_the_probes_is_unavailable(monkeypatch):
+    monkeypatch.setattr(backend, "_devices", {})
+    monkeypatch.setattr(Device, "preamble", "#error broken compiler\n")
+    with pytest.raises(ClRuntimeUnavailableError, match=r"GpuAcc cannot use .* failed to build"):
+        GpuBackend(Cache(None))
+
+
+def test_a_profile_has_a_figure_for_each_launch_and_leaves_the_program_usable(sketch):
+    program = sketch.check()
+    output = np.zeros(sketch.computation.outputs[0].shape, np.float32)
+    seconds = program.profile([array.ctypes.data for array in (*sketch.values.values(), output)])
+    assert len(seconds) == len(program.workloads)
+    np.testing.assert_array_equal(output, sketch.run(program)[0])
+
+
+def test_tuning_is_saved_and_then_used_without_a_search(sketch, tmp_path, monkeypatch):
+    path = tmp_path / "tuning.json"
+    path.write_text('\ufeff{"other": {"launch_weight": 1, "assumptions": [2]}}\r\n', "utf-8")
+    sketch.assert_right(GpuBackend(Cache(None), None, 2, path).compile(sketch.computation, "key"))
+    other, key = json.loads(path.read_text())
+    assert other == "other"
+    path.write_text(json.dumps({key: {"launch_weight": 1, "assumptions": [4]}}))
+    monkeypatch.setattr(backend, "tune", None)
+    for level in (0, 3):
+        gpu = GpuBackend(Cache(None), None, level, path)
+        program = gpu.compile(sketch.computation, "key")
+        assert program._blueprint.launches[0].group_size == gpu.device.group_size // 4
+    sketch.assert_right(program)
+
+
+@pytest.mark.parametrize(
+    "text", ["[1]", "{", '{"a": {}}', '{"a": {"launch_weight": 1, "assumptions": [99]}}']
+)
+def test_a_file_that_holds_no_tuning_is_refused_and_kept(tmp_path, text):
+    (path := tmp_path / "notes").write_text(text)
+    with pytest.raises(InvalidArgumentError, match="is not a tuning file"):
+        GpuBackend(Cache(None), None, 1, path)
+    assert path.read_text() == text
+
+
+@pytest.mark.parametrize("device", ["discrete", "mobile"])
+@pytest.mark.parametrize("scale", [0.37, 1e6])
+def test_float16_storage_halves_the_weights_and_never_overflows(device, scale):
+    sketch = Sketch()
+    value = sketch.given(sketch.array((1, 5, 5, 32), DType.FLOAT32) * np.float32(scale))
+    for _ in range(2):
+        value = sketch.contract(value.shape, value.dtype, value, sketch.weights((32, 1, 1, 32)))
+    computation = sketch.finish([value]).computation
+    with posing_as(device):
+        full, half = (
+            GpuBackend(Cache(None), reduce_fp32_to_fp16=on).compile(computation) for on in (False, True)
+        )
+    actual, expected = sketch.run(half)[0], sketch.run(ReferenceProgram(computation))[0]
+    assert 2 * half.constant_bytes == full.constant_bytes and np.isfinite(actual).all()
+    if scale < 1:
+        assert 1e-5 < np.abs(actual - expected).max() / np.abs(expected).max() < 1e-3
