@@ -13,6 +13,7 @@ from litekiln.graph.errors import LitekilnError
 COMMANDS = {
     "bench": "time a model with and without litekiln, and compare the outputs",
     "compile": "fill the cache ahead of time",
+    "convert": "write an ONNX, TensorFlow or Caffe model as a .tflite file",
 }
 BAD_INPUT, INTERRUPTED = 2, 130
 

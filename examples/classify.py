@@ -1,6 +1,6 @@
 """Classify a photo with stock TfLite and with litekiln, and print the labels and both times.
 
-With no arguments, it builds an int8 MobileNetV2 from pretrained weights on the Hugging Face hub (14 MB, once).
+With no arguments, it builds an int8 MobileNetV2 from weights on the Hugging Face hub (14 MB, once).
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from matplotlib import get_data_path
 from mobilenet import IMAGE_SIZE, WEIGHTS_REPOSITORY, build_mobilenet
 from PIL import Image, ImageOps
 from platformdirs import user_cache_path
-from quantization import quantize
+from quantization import observe_ranges, quantize
 from safetensors.numpy import load_file
 
 import litekiln
@@ -54,12 +54,19 @@ def calibration_samples() -> list[Array]:
     return [as_input(part, IMAGE_SIZE, IMAGE_SIZE, np.float32) for part in parts]
 
 
+def quantized_mobilenet() -> bytes:
+    graph = build_mobilenet(load_file(hf_hub_download(WEIGHTS_REPOSITORY, "model.safetensors")))
+    ranges = observe_ranges(graph, [[sample] for sample in calibration_samples()])
+    ranges[graph.inputs[0]][:] = -1, 127 / 128  # so that an input is a pixel's byte less 128
+    ranges[graph.operators[-1].inputs[0]] *= 2  # another photo may get far higher scores than the samples
+    return write_model(quantize(graph, ranges))
+
+
 def default_model() -> Path:
     path = user_cache_path("litekiln-examples", ensure_exists=True) / "mobilenet_v2_int8.tflite"
     if not path.exists():
         print(f"Building {path}")
-        weights = load_file(hf_hub_download(WEIGHTS_REPOSITORY, "model.safetensors"))
-        save_model(write_model(quantize(build_mobilenet(weights), calibration_samples())), path)
+        save_model(quantized_mobilenet(), path)
     return path
 
 

@@ -8,7 +8,7 @@ from litekiln.graph.model import ABSENT, Graph, Operator
 
 
 def live_operators(graph: Graph) -> list[Operator]:
-    """The operators that the outputs depend on, and those without outputs, which are there for their effect."""
+    """The operators that the outputs depend on, and those without outputs, which have side effects."""
     needed, live = set(graph.outputs), []
     for operator in reversed(graph.operators):
         if not operator.outputs or not needed.isdisjoint(operator.outputs):

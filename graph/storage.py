@@ -16,16 +16,18 @@ def unpack_int4(packed: bytes | memoryview | Array, count: int) -> Array:
     return np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).reshape(-1)[:count]
 
 
-def to_bytes(values: Array, dtype: DType) -> bytes:
+def as_stored(values: Array, dtype: DType) -> Array:
+    """An array whose elements, in C order, are the stored bytes. Plain types are not copied."""
     if dtype is DType.STRING:
         strings = [bytes(item) for item in values.flat]
         offsets = itertools.accumulate(map(len, strings), initial=4 * (len(strings) + 2))
-        return struct.pack(f"<{len(strings) + 2}i", len(strings), *offsets) + b"".join(strings)
+        header = struct.pack(f"<{len(strings) + 2}i", len(strings), *offsets)
+        return np.frombuffer(header + b"".join(strings), np.uint8)
     values = values.astype(dtype.numpy, copy=False)
     if dtype is DType.INT4:
         halves = np.pad(values.reshape(-1), (0, values.size % 2)).view(np.uint8) & 15
         values = halves[::2] | halves[1::2] << 4
-    return values.tobytes()
+    return values
 
 
 def from_bytes(data: Array, dtype: DType, count: int | None) -> Array:

@@ -18,18 +18,24 @@ from litekiln.graph.fields import file_type_number
 from litekiln.graph.file_options import write_options
 from litekiln.graph.model import ABSENT, Graph, Model, Operator, Signature, SparseLevel, Sparsity, Tensor
 from litekiln.graph.options import CUSTOM_OPERATORS, with_defaults
-from litekiln.graph.storage import to_bytes
+from litekiln.graph.storage import as_stored
 from litekiln.graph.tensor import Array, DType, Quantization
 from litekiln.graph.versions import needed_version
 
 _SCHEMA_VERSION = 3
 _ALIGNMENT = 16  # of buffers, as the schema asks
-_MAX_DATA_BYTES = 2**31 - 2**24  # a FlatBuffer's offsets are 31 bits; some room is left for the tables
+_MAX_TABLE_BYTES = 2**24
+_MAX_DATA_BYTES = 2**31 - 1 - _MAX_TABLE_BYTES  # a FlatBuffer's offsets are 31 bits
 _LAST_BYTE_CODE = BUILTIN_NUMBERS["PLACEHOLDER_FOR_GREATER_OP_CODES"]
 
 
 def write_model(model: Model | Graph) -> bytes:
     """The bytes of a .tflite file. Missing options take their defaults; versions are raised as needed."""
+    return bytes(pack_model(model))
+
+
+def pack_model(model: Model | Graph) -> memoryview:
+    """The same as a view, for a caller that wants to let go of a large model before that is copied."""
     return _Writer().write(model if isinstance(model, Model) else Model([model]))
 
 
@@ -53,18 +59,20 @@ def _table(name: str, /, **fields: Any) -> Any:
 
 
 class _Buffer:
-    """Stands in for the generated BufferT, which neither aligns its data nor waits to copy it."""
+    """Stands in for the generated BufferT, which does not align its data, and copies it twice."""
 
     def __init__(self, values: Array, dtype: DType) -> None:
         self.values, self.dtype = values, dtype
 
     def Pack(self, builder: Any) -> Any:
-        data = to_bytes(self.values, self.dtype)
-        if data:
-            builder.Prep(_ALIGNMENT, len(data))
-            vector = builder.CreateByteVector(data)
+        stored = as_stored(self.values, self.dtype)
+        if stored.size:
+            builder.StartVector(1, stored.nbytes, _ALIGNMENT)
+            builder.head -= stored.nbytes
+            np.ndarray(stored.shape, stored.dtype, builder.Bytes, builder.head)[...] = stored
+            vector = builder.EndVector()
         schema.BufferStart(builder)
-        if data:
+        if stored.size:
             schema.BufferAddData(builder, vector)
         return schema.BufferEnd(builder)
 
@@ -74,7 +82,7 @@ class _Writer:
         self.buffers = [_Buffer(np.empty(0), DType.UINT8)]  # tensors without data all name the first
         self.codes: dict[tuple[int, str | None, int], int] = {}  # (number, custom name, version) -> index
 
-    def write(self, model: Model) -> bytes:
+    def write(self, model: Model) -> memoryview:
         root = _table(
             "Model",
             version=_SCHEMA_VERSION,
@@ -91,9 +99,11 @@ class _Writer:
         size = sum(buffer.values.nbytes for buffer in self.buffers)
         if size > _MAX_DATA_BYTES:
             raise UnsupportedError(f"the model has {size} bytes of constants; at most {_MAX_DATA_BYTES} fit")
-        builder = flatbuffers.Builder(size + min(2**24, 512 * len(self.buffers)))
+        # A builder that runs out of room doubles, so the room for the tables is generous.
+        tables = sum(len(tensor.name) + 512 for graph in model.subgraphs for tensor in graph.tensors)
+        builder = flatbuffers.Builder(size + min(tables, _MAX_TABLE_BYTES))
         builder.Finish(root.Pack(builder), file_identifier=b"TFL3")
-        return bytes(memoryview(builder.Bytes)[builder.Head() :])
+        return memoryview(builder.Bytes)[builder.Head() :]
 
     def buffer(self, values: Array, dtype: DType = DType.UINT8) -> int:
         self.buffers.append(_Buffer(values, dtype))

@@ -31,7 +31,7 @@ def load_network(
 ) -> Network:
     """Parse a model of any supported format. A suffix that names no other format stands for .tflite.
 
-    `weights` is the .caffemodel of a .prototxt. If the two differ only in their suffixes, either will do alone.
+    `weights` is the .caffemodel of a .prototxt. If they differ only in suffix, either will do alone.
     """
     path = Path(path)
     name, form = _FORMATS.get(path.suffix.lower(), ("TfLiteParser", "binary"))

@@ -1,4 +1,4 @@
-"""What the parsers' entry points share: reading the file, checking the arguments, naming the file in errors."""
+"""What the parsers share: reading the file, checking the arguments, and naming the file in errors."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from litekiln.graph.errors import ParseError
-from litekiln.graph.writer import write_model
+from litekiln.graph.writer import pack_model
 from litekiln.parsers.network import Network
 from litekiln.parsers.parser import (
     FilePath,
@@ -92,7 +92,6 @@ class ProtobufParser(ABC):
     ) -> Network:
         input_shapes = checked_shapes(shapes)
         with naming(origin):
-            # The source is given no name here, so that its memory is free again before the file is built.
-            return Network(
-                write_model(translate(read(), self._translators, input_shapes, checked_outputs(outputs)))
-            )
+            # Neither the source nor the graph is given a name, so that each is freed after its step.
+            packed = pack_model(translate(read(), self._translators, input_shapes, checked_outputs(outputs)))
+        return Network(bytes(packed))

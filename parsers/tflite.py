@@ -60,7 +60,7 @@ def _cut(model: Model, outputs: Sequence[str]) -> None:
 
 
 def _resize(model: Model, shapes: Mapping[str, Shape]) -> None:
-    """Have TfLite, which knows every operator's shape rule, work out the shapes that follow from the new ones."""
+    """Have TfLite, which knows every operator, work out the shapes that follow from the new ones."""
     graph = model.subgraphs[0]
     resized = {_find(graph, name, "input"): shape for name, shape in shapes.items()}
     try:

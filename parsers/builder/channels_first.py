@@ -33,7 +33,7 @@ def convolve(
 
 
 def depth_to_space(image: Value, block: int, blocks_first: bool = True) -> Value:
-    """Spread the channels over blocks of pixels. They are [block, block, depth], or else have the depth first."""
+    """Spread the channels, [block, block, depth] or else [depth, block, block], over blocks of pixels."""
     check(image.rank == 4, f"an image of shape {image.shape} does not have 4 axes")
     batches, _, height, width = image.shape
     if not blocks_first:

@@ -99,7 +99,7 @@ class Draft:
         return self._known[key]
 
     def _constant(self, array: Array) -> int:
-        """Weights that several nodes share are stored once. The graph keeps the memory, and so the key, alive."""
+        """Shared weights are stored once. The graph keeps the memory alive, and so the key valid."""
         key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
         if key not in self._known:
             self._known[key] = self.builder.constant(array)

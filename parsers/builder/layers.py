@@ -99,7 +99,8 @@ def convolve(image: Value, weights: Value, axes: Sequence[Sweep], groups: int = 
         code, weights = "DEPTHWISE_CONV_2D", move_axis(move_axis(weights, 0, -1), -2, 0)
     else:
         code = "CONV_2D"
-    check(all(axis.count(extent) for axis, extent in zip(axes, image.shape[1:-1], strict=True)), "no output")
+    for axis, extent in zip(axes, image.shape[1:-1], strict=True):
+        axis.count(extent)  # raises if the window does not fit
     image = image if image.data is not None else image.arranged(range(image.rank))
     dilations = {
         f"dilation_{name}_factor": axis.dilation for name, axis in zip("whd", axes[::-1], strict=False)
@@ -135,7 +136,7 @@ def convolve_transposed(image: Value, weights: Value, axes: Sequence[Sweep], gro
 
 
 def _convolve_spread(image: Value, weights: Value, axes: Sequence[Sweep], groups: int) -> Value:
-    """A transposed convolution as a plain one, with the filter flipped, over the image spaced out with zeros."""
+    """A transposed convolution as a plain one: a flipped filter over the image spaced out with zeros."""
     for place, axis in enumerate(axes, 1):
         image, weights = _spaced_out(image, place, axis.stride), reverse(weights, place)
     plain = [

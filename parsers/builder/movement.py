@@ -40,7 +40,7 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
     if shape == value.shape:
         return value
     groups = sorted(
-        _matching_axes(value.shape, shape), key=lambda group: min(map(value.order.index, group[0]))
+        _matching_axes(value.shape, shape), key=lambda group: max(map(value.order.index, group[0]))
     )
     source = value.arranged(_with_short_axes([axis for old, _ in groups for axis in old], value.rank))
     return source.viewed(shape, _with_short_axes([axis for _, new in groups for axis in new], len(shape)))

@@ -24,7 +24,7 @@ def native_coordinates(extent: int, size: int, linear: bool, align_corners: bool
 
 
 def resample(value: Value, coordinates: Sequence[Array], linear: bool) -> Value:
-    """Read each axis at its coordinates, which are whole numbers unless `linear`. The edges extend outwards."""
+    """Read each axis at its coordinates, which are whole unless `linear`. The edges extend outwards."""
     check_size([len(along) for along in coordinates])
     clamped = [np.clip(along, 0, extent - 1) for along, extent in zip(coordinates, value.shape, strict=True)]
     changed = {

@@ -124,7 +124,7 @@ def _add_inputs(source: SourceGraph, names: Sequence[str], shapes: Sequence[list
 
 
 def _attributes(layer: Any, kind: str, blobs: Sequence[Any], unknown: Sequence[str]) -> dict[str, Any]:
-    """The fields of the layer's own parameter block. Anything else is listed too, for no translator to read."""
+    """The fields of the layer's own parameter block. Anything else is listed too, so that it is refused."""
     attributes: dict[str, Any] = dict.fromkeys(unknown)
     own_block = ("Convolution" if kind == "Deconvolution" else kind).lower() + "param"
     for block, parameters in layer.ListFields():

@@ -31,7 +31,7 @@ def unknown_in_binary(message: Any) -> list[str]:
 
 
 def unknown_in_text(text: str) -> dict[int, list[str]]:
-    """The unknown fields of each layer, by its position, in a text that protobuf has parsed by skipping them."""
+    """The unknown fields of each layer, by its position, in a text that protobuf accepted."""
     found = defaultdict(list)
     scopes, layer, name = [NetParameter.DESCRIPTOR], -1, ""
     for token in _TOKEN.findall(text):

@@ -13,8 +13,9 @@ from litekiln.parsers.builder.value import Value, apply
 from litekiln.parsers.onnx.tensors import element_type
 from litekiln.parsers.source import Node, Translator, elementwise, unary
 
+_SAME_UNARY = "Abs Ceil Cos Exp Floor Log Neg Relu Round Sign Sin Sqrt Tanh"
 _UNARY = {
-    **{name: name.upper() for name in "Abs Ceil Cos Exp Floor Log Neg Relu Round Sign Sin Sqrt Tanh".split()},
+    **{name: name.upper() for name in _SAME_UNARY.split()},
     "HardSwish": "HARD_SWISH",
     "Not": "LOGICAL_NOT",
     "Sigmoid": "LOGISTIC",

@@ -64,6 +64,9 @@ def _pool(average: bool, node: Node) -> Value:
     axes = _sweeps(node, node.get("kernel_shape"))
     round_up = node.get("ceil_mode", 0) and node.get("auto_pad", "NOTSET") == "NOTSET"
     count_padding = average and node.get("count_include_pad", 0)
+    if round_up and count_padding and any(axis.dilation > 1 for axis in axes):
+        # ONNX's reference implementation and ONNX Runtime divide the last window by different counts.
+        raise UnsupportedError("dilations with both ceil_mode and count_include_pad have no agreed meaning")
     return to_first(
         pool(to_last(node.input()), axes, average=average, round_up=round_up, count_padding=count_padding)
     )
@@ -80,8 +83,8 @@ def _gemm(node: Node) -> Value:
     product = matmul(
         swap_last_axes(left, node.get("transA", 0)), swap_last_axes(right, node.get("transB", 0))
     )
-    product, beta = product * node.get("alpha", 1.0), node.get("beta", 1.0)
-    return product + addend * beta if addend and beta else product
+    alpha, beta = float(node.get("alpha", 1)), float(node.get("beta", 1))
+    return product * alpha + addend * beta if addend and beta else product * alpha
 
 
 def _batch_norm(node: Node) -> Value:

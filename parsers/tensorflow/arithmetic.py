@@ -11,13 +11,14 @@ from litekiln.parsers.builder.value import Value, apply
 from litekiln.parsers.source import Node, Translator, elementwise, unary
 
 _SAME_UNARY = "Abs Ceil Cos Elu Exp Floor Log Neg Relu Relu6 Round Rsqrt Sign Sin Sqrt Tanh"
+_SAME_BINARY = "Add Div Greater Less Maximum Minimum Mul Pow Sub"
 _UNARY = {
     **{name: name.upper() for name in _SAME_UNARY.split()},
     "LogicalNot": "LOGICAL_NOT",
     "Sigmoid": "LOGISTIC",
 }
 _BINARY = {
-    **{name: name.upper() for name in "Add Div Greater Less Maximum Minimum Mul Pow Sub".split()},
+    **{name: name.upper() for name in _SAME_BINARY.split()},
     "AddV2": "ADD",
     "FloorDiv": "FLOOR_DIV",
     "FloorMod": "FLOOR_MOD",

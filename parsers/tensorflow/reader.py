@@ -20,9 +20,10 @@ from litekiln.parsers.tensorflow.schema import TYPE_NUMBERS, TYPES, GraphDef
 
 _NEVER_OUTPUTS = ("Const", "Placeholder", "NoOp", "Assert")
 # Attributes that only repeat the types or the number of a node's inputs.
-_IMPLIED = frozenset(
-    "T U N SrcT Taxis Tdim Tidx Tindices Tlen Tmultiples Tpaddings Tparams Tperm Tshape Index index_type Tblock_shape Tcrops".split()
-)
+_IMPLIED = {
+    *("N", "T", "U", "SrcT", "Index", "index_type", "Taxis", "Tblock_shape", "Tcrops", "Tdim", "Tidx"),
+    *("Tindices", "Tlen", "Tmultiples", "Tpaddings", "Tparams", "Tperm", "Tshape"),
+}
 
 
 class TfParser(ProtobufParser):

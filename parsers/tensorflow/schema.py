@@ -31,7 +31,9 @@ _MESSAGES = {
     "GraphDef": "node=1:NodeDef*",
     "NodeDef": "name=1:string op=2:string input=3:string* attr=5:Attribute*",
     "Attribute": "key=1:string value=2:AttrValue",
-    "AttrValue": "list=1:List s=2:bytes i=3:int64 f=4:float b=5:bool type=6:DataType shape=7:Shape tensor=8:Tensor",
+    "AttrValue": """
+        list=1:List s=2:bytes i=3:int64 f=4:float b=5:bool type=6:DataType shape=7:Shape tensor=8:Tensor
+    """,
     "List": "s=2:bytes* i=3:int64* f=4:float* b=5:bool* type=6:DataType*",
     "Shape": "dim=2:Axis* unknown_rank=3:bool",
     "Axis": "size=1:int64",

@@ -1,0 +1,157 @@
+import numpy as np
+import onnx
+import pytest
+
+from litekiln.graph.errors import ParseError
+from litekiln.parsers import OnnxParser
+from tests.parsers.onnx_cases import CASES, IMAGE
+from tests.parsers.support import (
+    assert_close,
+    codes,
+    noise,
+    onnx_model,
+    onnx_reference,
+    parse_onnx,
+    run_claimed,
+    run_stock,
+)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference_in_tflite_and_in_the_delegate(name):
+    network, inputs = parse_onnx(onnx_model(*CASES[name])), CASES[name][1]
+    expected = onnx_reference(*CASES[name])
+    assert_close(run_stock(network, inputs), expected)
+    assert_close(run_claimed(network, inputs), expected)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_constants_fold_to_the_same(name):
+    body, inputs, constants, outputs, opset = CASES[name]
+    body = body.replace("i = Conv(x, mix)", "i = Neg(x)")
+    model = body, {}, inputs | constants, outputs, opset
+    assert_close(run_stock(parse_onnx(onnx_model(*model)), {}), onnx_reference(*model))
+
+
+def test_old_opsets_keep_their_meanings():
+    x, bias = IMAGE["x"], noise(4)
+    body = """
+        a = Add<broadcast=1, axis=1>(x, bias) b = Softmax<axis=2>(x) c = Clip<min=0.0>(x) d = PRelu(x, bias)
+        e = Slice<starts=[1], ends=[3], axes=[2]>(x) f = Pad<pads=[0,0,-1,0,0,0,0,1], value=2.0>(x)
+    """
+    network = parse_onnx(onnx_model(body, IMAGE, {"bias": bias}, "a b c d e f", opset=6))
+    channels = bias[:, None, None]
+    expected = [
+        x + channels,
+        np.exp(x) / np.exp(x).sum((2, 3), keepdims=True),
+        x.clip(0),
+        np.where(x > 0, x, x * channels),
+        x[:, :, 1:3],
+        np.pad(x[:, :, 1:], [(0, 0)] * 3 + [(0, 1)], constant_values=2),
+    ]
+    assert_close(run_stock(network, IMAGE), expected)
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_local_response_of_odd_and_even_sizes(size):
+    x = IMAGE["x"]
+    sums = np.stack(
+        [(x[:, max(0, c - (size - 1) // 2) : c + size // 2 + 1] ** 2).sum(1) for c in range(4)], 1
+    )
+    network = parse_onnx(onnx_model(f"y = LRN<size={size}, alpha=0.5, bias=2.0>(x)", IMAGE))
+    assert_close(run_stock(network, IMAGE), [x / (2 + 0.5 / size * sums) ** 0.75])
+
+
+def test_top_k():
+    model = "y, n = TopK<axis=1, largest=0>(x, k)", IMAGE, {"k": [2]}, "y n"
+    assert_close(run_stock(parse_onnx(onnx_model(*model)), IMAGE), onnx_reference(*model))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            "a = Hardmax(x) b = Hardmax(a) y = my.Own(b)",
+            r"'Hardmax' \(node 'a' and 1 more\), 'my.Own' \(node 'y'\)",
+        ),
+        ("y = Relu<slope=1.0>(x)", r"node 'y' \(Relu\): unsupported attributes: 'slope'"),
+        ("y = Relu(x, x)", "input 1 is not expected"),
+        ("y = Add(x)", "input 1 is missing"),
+        ("y = Concat(x, x)", "attribute 'axis' is missing"),
+        ("y = Relu(z)", "reads 'z', which nothing defines"),
+        ("y = Relu(x) y = Neg(x)", "writes 'y', which is already defined"),
+        ("a = Add(x, y) y = Relu(a)", "cycle: '[ay]' -> '[ay]' -> '[ay]'"),
+        ("y = Add(x, w)", r"node 'y' \(Add\): shapes \(2, 4, 7, 6\), \(6, 5, 3, 3\) do not broadcast"),
+        ("y = Conv(x, w)", "the image has 4 channels, but the filter has 5"),
+        ("n = Cast<to=7>(x) y = Reshape(x, n)", "input 1 must be a constant"),
+        ("n = Cast<to=2>(x) y = Add(n, n)", "ADD does not take uint8"),
+        ("a, y = MaxPool<kernel_shape=[2,2]>(x)", "output 1 is not supported"),
+        ("y = MaxPool<kernel_shape=[9,2]>(x)", "spans 9 does not fit in 7"),
+        ('y = Resize<mode="cubic">(x, , , huge)', "'mode' is 'cubic'; supported: 'nearest', 'linear'"),
+        ("y = ConstantOfShape(huge)", "over 536870912 elements"),
+        ("y = Tile(x, huge)", "over 536870912 elements"),
+        ("y = Gather(x, huge)", "index is outside"),
+    ],
+)
+def test_refusals_name_the_cause(body, message):
+    with pytest.raises(ParseError, match=f"^<string>: .*{message}"):
+        parse_onnx(onnx_model(body, IMAGE, {"w": noise(6, 5, 3, 3), "huge": [10**6] * 4}))
+
+
+def test_only_ancestors_of_the_requested_outputs_are_parsed():
+    model = onnx_model("a = Neg(x) y = Unheard(a, other)", IMAGE | {"other": noise(2)})
+    network = parse_onnx(model, None, ["a"])
+    assert (network.input_names, network.output_names, codes(network)) == (["x"], ["a"], ["NEG"])
+
+
+def test_input_shapes():
+    model = onnx_model("y = Neg(x)", IMAGE)
+    axes = model.graph.input[0].type.tensor_type.shape.dim
+    axes[0].dim_param = "batch"
+    assert parse_onnx(model).output_binding_info("y").info.shape == (1, 4, 7, 6)
+    axes[2].dim_param = "height"
+    assert parse_onnx(model, {"x": (3, 4, 5, 2)}).output_binding_info("y").info.shape == (3, 4, 5, 2)
+    for shapes, message in [
+        (None, r"input 'x': the file gives it the shape \[\?, 4, \?, 6\]; supply one"),
+        ({"x": (1, 2)}, "another rank"),
+        ({"z": (1, 2)}, "no input named 'z'; the names are 'x'"),
+    ]:
+        with pytest.raises(ParseError, match=message):
+            parse_onnx(model, shapes)
+
+
+def test_an_unknown_output_lists_near_names():
+    body = " ".join(f"{name} = Neg(x)" for name in ["logits", *"abcdefghy"])
+    with pytest.raises(ParseError, match=r"no tensor named 'logit'; the nearest names are 'logits'$"):
+        parse_onnx(onnx_model(body, IMAGE), None, "logit")
+
+
+def _with_external_weights(folder, location=None):
+    folder.mkdir()
+    path = folder / "model.onnx"
+    model = onnx_model("y = Add(x, w)", IMAGE, {"unused": noise(3), "w": noise(6)})
+    onnx.save(model, path, save_as_external_data=True, location="data.bin", size_threshold=0)
+    if location:
+        model = onnx.load(path, load_external_data=False)
+        model.graph.initializer[1].external_data[0].value = location
+        path.write_bytes(model.SerializeToString())
+    return path
+
+
+def test_external_data(tmp_path):
+    path = _with_external_weights(tmp_path / "model")
+    assert_close(
+        run_stock(OnnxParser().create_network_from_binary_file(path), IMAGE), [IMAGE["x"] + noise(6)]
+    )
+    path.with_name("data.bin").write_bytes(bytes(20))
+    with pytest.raises(ParseError, match=r"constant 'w': its data file 'data.bin' is truncated"):
+        OnnxParser().create_network_from_binary_file(path)
+
+
+@pytest.mark.parametrize("location", ["../private", "{}/private", "link"])
+def test_external_data_stays_in_the_folder(tmp_path, location):
+    (tmp_path / "private").write_bytes(bytes(100))
+    path = _with_external_weights(tmp_path / "model", location.format(tmp_path))
+    path.with_name("link").symlink_to(tmp_path / "private")
+    with pytest.raises(ParseError, match="outside the model's folder"):
+        OnnxParser().create_network_from_binary_file(path)
