@@ -17,6 +17,7 @@ from litekiln.kernels.native.values import (
     integer,
     literal_vector,
     poison,
+    zero,
 )
 
 Pattern = tuple[int, ...]  # for each live lane, its distance in elements from a base
@@ -58,12 +59,7 @@ def load_lanes(kernel: Kernel, kind: Type, place: Place, may_overrun: bool) -> V
     """A vector of `kind`. Lanes past the pattern hold anything."""
     code, lanes, size = kernel.code, kind.lanes, kind.bits // 8
     if not is_compact(place.pattern, lanes):
-        result = poison(kind)
-        for lane, distance in enumerate(place.pattern):
-            result = code.insert(
-                result, code.load_fixed(kind.scalar, place.pointer, (place.offset + distance) * size), lane
-            )
-        return code.freeze(result) if len(place.pattern) < lanes else result
+        return _load_one_by_one(kernel, kind, place)
     if place.is_contiguous:
         return load_run(
             kernel,
@@ -88,6 +84,14 @@ def load_lanes(kernel: Kernel, kind: Type, place: Place, may_overrun: bool) -> V
             order = list(range(lanes))
     assert result is not None
     return code.shuffle(result, order)
+
+
+def _load_one_by_one(kernel: Kernel, kind: Type, place: Place) -> Value:
+    code, result = kernel.code, zero(kind)
+    for lane, distance in enumerate(place.pattern):
+        element = code.load_fixed(kind.scalar, place.pointer, (place.offset + distance) * kind.bits // 8)
+        result = code.insert(result, element, lane)
+    return result
 
 
 def load_run(kernel: Kernel, kind: Type, pointer: Value, count: int) -> Value:

@@ -18,15 +18,16 @@ from litekiln.kernels.cpu.depthwise import schedule_depthwise
 from litekiln.kernels.cpu.halos import schedule_halo
 from litekiln.kernels.cpu.kernel import STATUS, Argument, Task, Workshop
 from litekiln.kernels.cpu.layout import CACHE_LINE, SLACK_BYTES, Planes, round_up
-from litekiln.kernels.cpu.maps import schedule_map, schedule_scatter
+from litekiln.kernels.cpu.maps import schedule_map
 from litekiln.kernels.cpu.memory import Memory
 from litekiln.kernels.cpu.operands import is_depthwise, reshape_contracts, stage_operands
 from litekiln.kernels.cpu.program import Base
 from litekiln.kernels.cpu.reductions import schedule_reduce
+from litekiln.kernels.cpu.scatters import schedule_scatter
 from litekiln.kernels.cpu.targets import Target
 from litekiln.kernels.native.jit import compile_object
 from litekiln.kernels.passes.loops import Repeat
-from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, run_passes
+from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, Pass, run_passes
 from litekiln.kernels.passes.plan import Plan, make_plan, place_in_arena
 from litekiln.kernels.primitives import Computation, Contract, Map, Primitive, Reduce, Scatter
 
@@ -41,7 +42,13 @@ class Scheduled:
 
 
 def schedule(computation: Computation, target: Target) -> Scheduled:
-    passes = (*SIMPLIFY, partial(reshape_contracts, target), *FUSE, partial(stage_operands, target), *FUSE)
+    passes: tuple[Pass, ...] = (
+        *SIMPLIFY,
+        partial(reshape_contracts, target),
+        *FUSE,
+        partial(stage_operands, target),
+        *FUSE,
+    )
     plan = make_plan(run_passes(computation, passes))
     workshop = Workshop(target, Memory(plan, target))
     return Scheduled(plan, workshop, [_tasks_for(workshop, step) for step in plan.steps])
@@ -136,7 +143,7 @@ class _Places:
         if not isinstance(argument, Buffer):
             return Base.NUMBER, argument
         if argument not in self._known:
-            # Kept apart from what depends on shapes, the weights are one file and one mapping for all of them.
+            # Kept apart from what depends on the shapes, weights are one mapping for all of them.
             base = Base.WEIGHTS if argument in self._weights or argument.byte_count > 2**16 else Base.TABLES
             self._known[argument] = base, self.pools[base].add(argument.value)
         return self._known[argument]

@@ -30,7 +30,9 @@ class Epilogue:
         self._root = simplify(contract.epilogue, target)
         self.sums = FLOAT_SUMS if contract.accumulator.is_float else INTEGER_SUMS
         self._biased = next((part for part in walk(self._root) if part.op is Op.TOTAL), self.sums)
-        self._start = np.zeros(self._channels, np.float32 if contract.accumulator.is_float else np.int64)
+        self._start: Array = np.zeros(
+            self._channels, np.float32 if contract.accumulator.is_float else np.int64
+        )
         self._fit: Fit | None = None
         self._expressions: dict[Form, Expr] = {}
         if contract.accumulator.is_float:

@@ -79,10 +79,8 @@ def fit(requantization: Requantization, least: Array, greatest: Array) -> Fit:
         rows[:, some] = _fit_channels(
             requantization, steps, multipliers[some], least[some], greatest[some], is_two_sided
         )
-    start, factor, slope, addend, crossing, shift, negative_addend, reach, is_constant = rows
-    slope, addend, negative_addend = (
-        part.astype(np.int32).view(np.float32) for part in (slope, addend, negative_addend)
-    )
+    start, factor, crossing, shift, reach, is_constant = rows[[0, 1, 4, 5, 7, 8]]
+    slope, addend, negative_addend = rows[[2, 3, 6]].astype(np.int32).view(np.float32)
     return Fit(
         start,
         factor,
@@ -137,7 +135,7 @@ def _fit_channels(
     for factor in _FACTORS:
         left = np.flatnonzero((rows[1] == 0) & (np.maximum(-least, greatest) * factor < 2**28))
         if len(left):
-            slope = np.float32(multipliers[left] / factor).astype(np.float64)
+            slope = (multipliers[left] / factor).astype(np.float32).astype(np.float64)
             lines = [
                 _fit_line(slope, factor, base, part[left], start[left], stop[left])
                 for base, part, start, stop in sides

@@ -1,22 +1,20 @@
-"""Kernels for Map and Scatter."""
+"""Kernels for Map."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from litekiln.graph.tensor import DType
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.cpu.cheapen import cheapen
 from litekiln.kernels.cpu.kernel import Kernel, Task, Workshop
-from litekiln.kernels.cpu.lanes import Lanes, Positions, in_groups, nested_loops
+from litekiln.kernels.cpu.lanes import Lanes, in_groups
 from litekiln.kernels.cpu.layout import round_up
 from litekiln.kernels.cpu.nest import Loop, Nest, Strides, extent_of, remove_divisions, settle_tests
 from litekiln.kernels.cpu.stores import Store, is_plain_copy
-from litekiln.kernels.cpu.vectors import Point, Vectors
-from litekiln.kernels.expression import BOOL, INT32, USES_CHECK, Expr, axes, cast, constant, linear_form, load
-from litekiln.kernels.operations import Op
-from litekiln.kernels.primitives import Map, Scatter
+from litekiln.kernels.cpu.vectors import Vectors
+from litekiln.kernels.expression import INT32, USES_CHECK, Expr, axes, constant
+from litekiln.kernels.primitives import Map
 from litekiln.kernels.traversal import loads, substitute, walk
 
 _UNROLLED_NODES = 160  # a group of vectors has at most about this many operations
@@ -93,54 +91,3 @@ def _lane_count(workshop: Workshop, dtype: DType, value: Expr, strides: Strides,
     return max(
         lanes, min(workshop.target.vector_bytes // dtype.size, 1 << (loops[-1].extent - 1).bit_length())
     )
-
-
-def schedule_scatter(workshop: Workshop, step: Scatter) -> list[Task]:
-    """The writes alone, in order, on one thread. A run of them that is contiguous is a vector."""
-    if not math.prod(step.extents):
-        return []
-    kernel, storage = Kernel(workshop), workshop.memory.storage(step.output)
-    kernel.code.reads_what_it_writes = step.accumulates
-    is_inside, address, value = (
-        workshop.memory.flattened(cheapen(root, workshop.target)) for root in _guarded(step)
-    )
-    if step.accumulates:
-        old = load(storage, [address])
-        value = cast(old | value if value.dtype is BOOL else old + value, storage.dtype)
-    kernel.pointer(storage)
-    kernel.prepare_for([is_inside, address, value])
-    strides = Strides(address, [is_inside, value])
-    loops = strides.merged(Nest.over([], axes(step.extents)).outer)
-    inner = loops[-1].axis if loops else None
-    is_run = (
-        inner is not None
-        and linear_form(address)[0].get(inner) == 1
-        and strides.are_regular(inner)
-        and not is_inside.uses & inner.uses
-    )
-    vectors = Vectors(kernel, workshop.target.lanes)
-    store = Store(vectors, storage, address, value)
-    with nested_loops(kernel.code, loops[:-1] if is_run else loops, {}, []) as positions:
-        point = Point(positions, 1)
-        with kernel.code.when(vectors.value(is_inside, point)):
-            if is_run:
-                _scatter_run(kernel, store, Lanes([], loops[-1], [], vectors.lanes), positions)
-            else:
-                store.emit_scalar(point)
-    return [kernel.finish("scatter", 1)]
-
-
-def _scatter_run(kernel: Kernel, store: Store, lanes: Lanes, positions: Positions) -> None:
-    whole, rest = divmod(lanes.extent, lanes.pace)
-    if whole:
-        with kernel.code.loop(0, whole) as loop:
-            store.emit(lanes.points(positions, kernel.code.linear(0, (loop.index, lanes.pace)), lanes.pace))
-    store.emit(lanes.points(positions, whole * lanes.pace, rest))
-
-
-def _guarded(step: Scatter) -> tuple[Expr, Expr, Expr]:
-    """(whether to write, where, what)"""
-    position = step.position
-    if position.op is Op.SELECT and position.args[2].is_constant and position.args[2].detail == -1:
-        return position.args[0], position.args[1], step.value
-    return (position >= 0) & (position < step.output.size), position, step.value

@@ -151,12 +151,9 @@ class Strides:
     """How each address of some expressions moves with the axes."""
 
     def __init__(self, address: Expr | None, roots: Sequence[Expr]) -> None:
-        reads = [part for part in loads(*roots)]
-        self.addresses = [
-            linear_form(part)[0]
-            for part in [address] * (address is not None) + [read.args[0] for read in reads]
-            if part is not None
-        ]
+        reads = loads(*roots)
+        written = [] if address is None else [address]
+        self.addresses = [linear_form(part)[0] for part in written + [read.args[0] for read in reads]]
         rest = [term for terms in self.addresses for term in terms if term.op not in (Op.AXIS, Op.LOAD)]
         self._used_otherwise = {part for part in walk(*roots, *rest, known=set(reads)) if part.op is Op.AXIS}
 

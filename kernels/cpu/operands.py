@@ -243,7 +243,7 @@ def _read_staged(
 class PackedContract(Contract):
     """A Contract whose weights arrive at run time, and are packed by a map before it.
 
-    They are [batch, planes, taps high, taps wide, depth / dot depth, lanes, dot depth], less their zero point.
+    They are [batch, planes, height, width, units, lanes, dot depth], less their zero point.
     """
 
     @property

@@ -115,8 +115,7 @@ def _pack_tile(matrix: Array, units: Units, span: int) -> tuple[Array, Array]:
     offsets = np.tile(units.offsets[::span], parts)
     if matrix.dtype.kind == "f":  # zero times infinity is NaN, so no step is idle
         return steps.view(matrix.dtype), offsets
-    is_needed = steps.any(1)
-    is_needed[0] = True
+    is_needed = steps.any(1) | (np.arange(len(steps)) == 0)  # the loop runs at least once
     return steps[is_needed].view(matrix.dtype), offsets[is_needed]
 
 
