@@ -1,0 +1,19 @@
+from benchmarks.operator_cases import CASES
+from benchmarks.operators import cases, contenders
+from litekiln.graph.options import CUSTOM_OPERATORS
+from litekiln.operators.table import OPERATORS
+from tests.support.host import partition_count
+
+FOLDED_AWAY = {"BROADCAST_ARGS", "DENSIFY", "RANGE", "RANK", "SHAPE"}
+
+
+def test_every_builtin_that_does_work_has_a_case():
+    assert {name.split()[0] for name in CASES} == set(OPERATORS) - FOLDED_AWAY - set(CUSTOM_OPERATORS)
+
+
+def test_every_case_runs_in_stock_tflite_and_is_claimed():
+    claimed = {
+        case.label: partition_count(contenders(case, {"backends": "CpuRef"})[1]) for case in cases("small")
+    }
+    assert len(claimed) > len(CASES)
+    assert [label for label, count in claimed.items() if count != 1] == []
