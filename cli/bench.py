@@ -3,91 +3,167 @@
 from __future__ import annotations
 
 import argparse
-import statistics
-import time
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from ai_edge_litert.interpreter import OpResolverType
-
-from litekiln.cli.session import (
-    add_delegate_options,
-    delegate_options,
-    infer,
-    load,
-    read_tflite,
-    sample_inputs,
-)
-from litekiln.graph.errors import ExecutionError
+from litekiln.analysis.comparison import Comparison
+from litekiln.analysis.session import Session, Subject
+from litekiln.analysis.timing import Timing, race
+from litekiln.cli.flags import add_delegate_options, add_json, add_seconds, delegate_options, thread_count
+from litekiln.cli.inputs import add_inputs, read_inputs
+from litekiln.cli.models import add_model, read_subject
+from litekiln.cli.startup import measure_start
+from litekiln.cli.terminal import counted, print_json, print_line, print_table, progress, size_text
 from litekiln.graph.tensor import Array
-from litekiln.plugin import observe
+from litekiln.options import parse_options
 
-ROUNDS = 10
-FLOAT_TOLERANCE = 1e-4  # of an output's largest value
+STOCK = "stock"
+
+
+@dataclass(frozen=True)
+class Row:
+    """Times are in seconds."""
+
+    runner: str
+    threads: int
+    timing: Timing
+    speedup: float  # over stock TfLite on as many threads
+    claimed: int
+    outputs: str | None = None  # "equal", "close" or "differ"
+    cold_load: float | None = None
+    warm_load: float | None = None
+    memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    nodes: int
+    peer: str  # what the outputs were compared with
+    rows: list[Row]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a .tflite file")
-    parser.add_argument("--seconds", type=float, default=2.0, help="how long to time for (default: 2)")
+    parser.epilog = "It exits with 1 if an output differs from the reference kernels'."
+    parser.add_argument(
+        "--threads",
+        type=lambda text: list(map(thread_count, text.split(","))),
+        default=[1],
+        metavar="1,2,4",
+        help="the thread counts to time (default: 1)",
+    )
+    parser.add_argument(
+        "--side-by-side",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        metavar="CpuAcc,CpuAcc:avx2,GpuAcc",
+        help="time each of these back ends alone, with a CPU target or a GPU device after a colon",
+    )
+    parser.add_argument("--skip-load", action="store_true", help="do not measure loading and memory")
+    add_seconds(parser)
+    add_json(parser)
+    add_model(parser, "+")
+    add_inputs(parser)
     add_delegate_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    content, options = read_tflite(arguments.model), delegate_options(arguments)
-    start = time.perf_counter()
-    with observe() as observation:
-        ours = load(content, options)
-    load_seconds = time.perf_counter() - start
-    stock = load(content, None)
-    inputs = sample_inputs(stock)
-    verdict = _verdict(content, options, inputs)
-    for interpreter in (ours, stock):
-        infer(interpreter, inputs)
-    our_seconds, stock_seconds = _race([ours, stock], arguments.seconds)
-    claimed = sum(len(claim.nodes) for claim in observation.claims)
-    total = sum(len(claim.subgraph.order) for claim in observation.claims)
-    print(f"claimed   {claimed} of {total} nodes ({claimed / max(total, 1):.0%})")
-    print(f"load      {load_seconds:.2f} s")
-    print(f"stock     {stock_seconds * 1e3:.3f} ms")
-    print(f"litekiln  {our_seconds * 1e3:.3f} ms ({stock_seconds / our_seconds:.2f}x as fast)")
-    print(f"outputs   {verdict}")
-    return int(verdict.startswith("differ"))
+    runners = _runners(arguments)
+    # Reading them all first reports a bad file at once, not after the others have been timed.
+    models = [(path, *read_inputs(read_subject(path, arguments), arguments)) for path in arguments.model]
+    results: list[Result] = []
+    for path, subject, inputs in models:
+        with progress(str(path)) as show:
+            results.append(_Bench(path, subject, inputs, show).measure(runners, arguments))
+        if not arguments.json:
+            _print_result(results[-1], is_first=len(results) == 1)
+    if arguments.json:
+        print_json({"models": results})
+    return int(any(row.outputs == "differ" for result in results for row in result.rows))
 
 
-def _race(interpreters: Sequence[Any], seconds: float) -> list[float]:
-    """Each one's median latency. They take turns, so that a busy machine slows all alike."""
-    times: list[list[float]] = [[] for _ in interpreters]
-    for _ in range(ROUNDS):
-        for interpreter, taken in zip(interpreters, times, strict=True):
-            deadline = time.perf_counter() + seconds / ROUNDS / len(interpreters)
-            while (start := time.perf_counter()) < deadline or not taken:
-                interpreter.invoke()
-                taken.append(time.perf_counter() - start)
-    return [statistics.median(taken) for taken in times]
+def _runners(arguments: argparse.Namespace) -> dict[str, dict[str, str]]:
+    """The delegate's options for each row."""
+    options, runners = delegate_options(arguments), {}
+    for name in arguments.side_by_side or ():
+        backend, _, choice = name.partition(":")
+        key = "gpu-device" if backend.lower() == "gpuacc" else "cpu-target"
+        runners[name] = options | {"backends": backend} | ({key: choice} if choice else {})
+        parse_options(runners[name])
+    return runners or {"litekiln": options}
 
 
-def _verdict(content: bytes, options: dict[str, str], inputs: Sequence[Array]) -> str:
-    """Unclaimed nodes run on the reference kernels too, so that every difference is litekiln's."""
-    resolver, peer = {"experimental_op_resolver_type": OpResolverType.BUILTIN_REF}, "the reference kernels"
-    try:
-        expected = infer(load(content, None, **resolver), inputs)
-    except ExecutionError:  # a custom operator that only XNNPACK has
-        resolver, peer = {}, "stock TfLite"
-        expected = infer(load(content, None), inputs)
-    pairs = list(zip(infer(load(content, options, **resolver), inputs), expected, strict=True))
-    if all(np.array_equal(got, want) for got, want in pairs):
-        return f"equal to those of {peer}"
-    return (
-        f"close to those of {peer}"
-        if all(_is_close(*pair) for pair in pairs)
-        else f"differ from those of {peer}"
+class _Bench:
+    def __init__(
+        self, path: Path, subject: Subject, inputs: Sequence[Array], show: Callable[[str], None]
+    ) -> None:
+        self._path, self._subject, self._inputs, self._progress = path, subject, inputs, show
+
+    def _show(self, step: str) -> None:
+        self._progress(f"{self._path}: {step}")
+
+    def measure(self, runners: dict[str, dict[str, str]], arguments: argparse.Namespace) -> Result:
+        subject, inputs, rows, checks = self._subject, self._inputs, [], {}
+        for name in runners:
+            self._show(f"checking {name}")
+            checks[name] = Comparison(subject, runners[name], inputs, max(arguments.threads))
+        everyone: dict[str, dict[str, str] | None] = {STOCK: None, **runners}
+        for threads in arguments.threads:
+            sessions = [Session(subject, options, threads) for options in everyone.values()]
+            timings = race(sessions, inputs, arguments.seconds, self._show)
+            for (name, options), timing in zip(everyone.items(), timings, strict=True):
+                row = Row(name, threads, timing, timings[0].median / timing.median, 0)
+                if name in checks:
+                    row = replace(row, claimed=checks[name].claimed, outputs=_verdict(checks[name]))
+                is_loaded = not arguments.skip_load and threads == arguments.threads[0]
+                rows.append(self._with_start(row, options) if is_loaded else row)
+        nodes = sum(len(graph.operators) for graph in subject.model.subgraphs)
+        return Result(str(self._path), nodes, next(iter(checks.values())).peer, rows)
+
+    def _with_start(self, row: Row, options: dict[str, str] | None) -> Row:
+        """The first process finds an empty cache, and the second what the first left."""
+        self._show(f"loading {row.runner} in a new process")
+        subject = self._subject
+        feeds = dict(zip(subject.graph.inputs, self._inputs, strict=True))
+        with tempfile.TemporaryDirectory() as cache:
+            own = None if options is None else options | {"cache-dir": cache}
+            cold, warm = (
+                measure_start(subject.content, subject.entry.subgraph, feeds, own, row.threads)
+                for _ in range(2)
+            )
+        return replace(row, cold_load=cold.seconds, warm_load=warm.seconds, memory_bytes=warm.memory)
+
+
+def _verdict(comparison: Comparison) -> str:
+    if not comparison.agrees:
+        return "differ"
+    return "close" if any(each.count for each in comparison.differences) else "equal"
+
+
+def _print_result(result: Result, is_first: bool) -> None:
+    if not is_first:
+        print_line()
+    print_line(f"{result.model}: {counted(result.nodes, 'node')}; outputs are compared with {result.peer}")
+    headers = (
+        "runner",
+        ">threads",
+        ">claimed",
+        "outputs",
+        ">median ms",
+        ">p90",
+        ">p99",
+        ">CPU ms",
+        ">speed-up",
     )
+    starts = (">cold load s", ">warm load s", ">memory") if result.rows[0].memory_bytes is not None else ()
+    print_table((*headers, *starts), map(_cells, result.rows))
 
 
-def _is_close(got: Array, want: Array) -> bool:
-    if want.dtype.kind != "f" or got.shape != want.shape:
-        return np.array_equal(got, want)
-    largest = np.abs(want[np.isfinite(want)]).max(initial=0)
-    return np.allclose(got, want, rtol=0, atol=FLOAT_TOLERANCE * largest, equal_nan=True)
+def _cells(row: Row) -> list[object]:
+    times = row.timing.median, row.timing.percentile_90, row.timing.percentile_99, row.timing.cpu
+    cells: list[object] = [row.runner, row.threads, row.outputs and row.claimed, row.outputs]
+    cells += [*(f"{seconds * 1e3:.3f}" for seconds in times), f"{row.speedup:.2f}x"]
+    if row.memory_bytes is not None:
+        cells += [f"{row.cold_load:.3f}", f"{row.warm_load:.3f}", size_text(row.memory_bytes)]
+    return cells

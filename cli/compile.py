@@ -9,16 +9,19 @@ from typing import Any
 from ai_edge_litert.interpreter import Interpreter, load_delegate
 
 from litekiln import library_path
+from litekiln.analysis.session import runtime_errors
 from litekiln.backends import compiling_only
-from litekiln.cli.session import add_delegate_options, delegate_options, read_tflite, runtime_errors
+from litekiln.cli.flags import add_delegate_options, delegate_options
+from litekiln.cli.models import FORMATS
 from litekiln.graph.errors import ExecutionError, InvalidArgumentError
 from litekiln.kernels.cache import Cache
 from litekiln.options import parse_options
+from litekiln.parsers import load_as_tflite
 from litekiln.plugin import observe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL", help="a .tflite file")
+    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL", help=FORMATS)
     parser.add_argument(
         "--shapes",
         action="append",
@@ -38,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     cache = Cache(parsed.cache_dir)
     cache.require_writable()
     for path in arguments.models:
-        content = read_tflite(path)
+        content = load_as_tflite(path)
         with runtime_errors(f"compile {path}"), compiling_only(), observe() as observation:
             delegate = load_delegate(library_path(), options)
             interpreter = Interpreter(model_content=content, experimental_delegates=[delegate])

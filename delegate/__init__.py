@@ -5,12 +5,25 @@ interpreter = Interpreter("model.tflite", experimental_delegates=[delegate])
 """
 
 import os
+from typing import TYPE_CHECKING, Any
 
 from litekiln.graph.errors import LitekilnError
 
-__all__ = ["LitekilnError", "library_path"]
+if TYPE_CHECKING:
+    from litekiln.analysis.inspection import inspect
+
+__all__ = ["LitekilnError", "inspect", "library_path"]
 
 
 def library_path() -> str:
     """The shared library to give to `load_delegate`, or to any other host of TfLite's external delegates."""
     return os.path.join(os.path.dirname(__file__), "_loader.abi3.so")
+
+
+def __getattr__(name: str) -> Any:
+    """`inspect` imports the runtime and NumPy, which `library_path` must not wait for."""
+    if name != "inspect":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from litekiln.analysis.inspection import inspect
+
+    return inspect

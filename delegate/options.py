@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,6 +52,7 @@ def _path(kind: str) -> Values:
 
 
 _BOOL = _one_of({"true": True, "false": False, "1": True, "0": False})
+_FLAG = _one_of({"true": True, "false": False, "1": True, "0": False, "on": True, "off": False})
 _LEVELS = {
     "trace": logging.DEBUG,
     "debug": logging.DEBUG,
@@ -64,12 +65,25 @@ _OPERATOR = _one_of({code: code for code in (*BUILTIN_NUMBERS, *CUSTOM_OPERATORS
     description="operator names, such as CONV_2D"
 )
 _NAME = Values("a name", lambda text: text or None)
+_NUMBER = _whole_number("a whole number", 2**32)
+_FILE, _DIRECTORY = _path("a file"), _path("a directory")
 
 
-def _option(values: Values, default: Any, meaning: str) -> Any:
+def _option(values: Values, default: Any, meaning: str, is_ignored: bool = False) -> Any:
     """`default` is a value, or a function that gives it."""
     factory = default if callable(default) else lambda: default
-    return field(default_factory=factory, metadata={"values": values, "meaning": meaning})
+    row = {"values": values, "default": default, "meaning": meaning, "is_ignored": is_ignored}
+    return field(default_factory=factory, metadata=row)
+
+
+def _ignored(values: Values, advice: str) -> Any:
+    """One of Arm NN's, whose job litekiln does not have."""
+    return _option(values, None, advice, is_ignored=True)
+
+
+_INFERRED = "Shapes are always inferred, and the file's are not checked; remove it."
+_GPU_TIMERS = "Use `enable-internal-profiling`, which always times each kernel of GpuAcc."
+_NO_STREAM = "There is no stream to an outside profiler; use `timeline-profiling`, which writes a trace."
 
 
 @dataclass(frozen=True)
@@ -95,14 +109,15 @@ class Options:
     gpu_tuning_level: int = _option(
         _whole_number("0 to 3", 4), 0, "How long GpuAcc searches for the best work-group sizes."
     )
-    gpu_tuning_file: Path | None = _option(
-        _path("a file"), None, "Where GpuAcc keeps the results of that search."
-    )
+    gpu_tuning_file: Path | None = _option(_FILE, None, "Where GpuAcc keeps the results of that search.")
     reduce_fp32_to_fp16: bool = _option(_BOOL, False, "Let GpuAcc use float16 for float32 tensors.")
     cache_dir: Path | None = _option(
-        _path("a directory"),
+        _DIRECTORY,
         lambda: user_cache_path("litekiln"),
-        "Where compiled code and packed weights are kept.",
+        "Where compiled code and packed weights are kept. By default it is `~/.cache/litekiln`.",
+    )
+    cached_network_filepath: Path | None = _option(
+        _FILE, None, "Keep the cache in the directory `FILE.litekiln`, unless `cache-dir` is given."
     )
     logging_severity: int | None = _option(
         _one_of(_LEVELS), None, "The lowest level that the `litekiln` logger prints."
@@ -117,6 +132,54 @@ class Options:
     exclude_nodes: tuple[int, ...] = _option(
         _list_of(_whole_number("node indices", 2**31)), (), "Nodes that stay with TfLite, in every subgraph."
     )
+    serialize_to_dot: Path | None = _option(
+        _FILE, None, "Draw the optimised graph. After `g.dot`, later partitions write `g.1.dot` and so on."
+    )
+    debug_data: bool = _option(_BOOL, False, "Print each claimed node's outputs after every inference.")
+    dump_dir: Path | None = _option(
+        _DIRECTORY, None, "Write each partition's graph and profile, and its inputs and outputs in every run."
+    )
+    enable_internal_profiling: bool = _option(
+        _FLAG, False, "Print a partition's JSON profile when its interpreter is destroyed."
+    )
+    internal_profiling_detail: int = _option(
+        _NUMBER, 1, "What that profile holds: 1 for layers and timings, 2 for layers, any other for timings."
+    )
+    timeline_profiling: bool = _option(
+        _BOOL, False, "Write a partition's trace for Perfetto when its interpreter is destroyed."
+    )
+    outgoing_capture_file: Path | None = _option(
+        _FILE, None, "Where that trace goes. By default it is in `dump-dir`, or `litekiln_timeline.json`."
+    )
+
+    dynamic_backends_path: Path | None = _ignored(
+        _DIRECTORY, "All back ends are built in; choose among them with `backends`."
+    )
+    infer_output_shape: bool | None = _ignored(_BOOL, _INFERRED)
+    allow_expanded_dims: bool | None = _ignored(_BOOL, _INFERRED)
+    memory_import: bool | None = _ignored(_BOOL, "CpuAcc always works on TfLite's own buffers; remove it.")
+    enable_fast_math: bool | None = _ignored(
+        _BOOL,
+        "No kernel has a less exact method; on a GPU, `reduce-fp32-to-fp16` trades precision for speed.",
+    )
+    save_cached_network: bool | None = _ignored(
+        _BOOL, "The cache is always saved; `cache-dir` moves it or turns it off."
+    )
+    gpu_mlgo_tuning_file: Path | None = _ignored(_FILE, "Use `gpu-tuning-level` with `gpu-tuning-file`.")
+    gpu_kernel_profiling_enabled: bool | None = _ignored(_BOOL, _GPU_TIMERS)
+    gpu_enable_profiling: bool | None = _ignored(_FLAG, _GPU_TIMERS)
+    enable_external_profiling: bool | None = _ignored(_BOOL, _NO_STREAM)
+    file_only_external_profiling: bool | None = _ignored(_BOOL, _NO_STREAM)
+    incoming_capture_file: Path | None = _ignored(_FILE, _NO_STREAM)
+    counter_capture_period: int | None = _ignored(_NUMBER, _NO_STREAM)
+    profiling_file_format: str | None = _ignored(_one_of({"binary": "binary"}), _NO_STREAM)
+
+    @property
+    def watches_inferences(self) -> bool:
+        """Then each inference goes through Python."""
+        return bool(
+            self.debug_data or self.dump_dir or self.enable_internal_profiling or self.timeline_profiling
+        )
 
 
 TABLE = {option.name.replace("_", "-"): option for option in fields(Options)}
@@ -136,4 +199,24 @@ def parse_options(given: Mapping[str, str]) -> Options:
                 parsed[option.name] = values.parse(text.strip())
         except (ValueError, LookupError):
             raise InvalidArgumentError(f"{source} is {text!r}; it takes {values.description}") from None
+    # Arm NN's own cache may still be at that path, and must stay sound for a user who goes back.
+    file = parsed.get("cached_network_filepath")
+    if (
+        file
+        and "cache-dir" not in given
+        and ("cached-network-filepath" in given or "cache_dir" not in parsed)
+    ):
+        parsed["cache_dir"] = Path(f"{file}.litekiln")
     return Options(**parsed)
+
+
+def idle_options(options: Options) -> Iterator[str]:
+    """A warning for each option that is set but does nothing."""
+    for key, option in TABLE.items():
+        if option.metadata["is_ignored"] and getattr(options, option.name) is not None:
+            yield f"{key} has no effect. {option.metadata['meaning']}"
+    for key in ("gpu-tuning-level", "gpu-tuning-file", "reduce-fp32-to-fp16"):
+        if getattr(options, TABLE[key].name) and "GpuAcc" not in options.backends:
+            yield f"{key} has no effect. Add GpuAcc to `backends`."
+    if options.outgoing_capture_file and not options.timeline_profiling:
+        yield "outgoing-capture-file has no effect. Turn `timeline-profiling` on."

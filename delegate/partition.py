@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import time
 import weakref
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,9 @@ from litekiln.kernels.backend import Program
 from litekiln.lowering import Lowering
 from litekiln.options import Options
 from litekiln.processors import usable_processors
+
+if TYPE_CHECKING:
+    from litekiln.diagnostics.monitor import Monitor
 
 VARIANTS_KEPT = 8  # each has an arena of its own; an older one comes back from the cache
 
@@ -44,6 +48,7 @@ class Variant:
     shapes: dict[int, Shape]  # of the partition's outputs
     folded: dict[int, Array]  # the outputs that are known before the inference
     plan: Plan | None
+    all_shapes: dict[int, Shape]  # of every tensor that the partition reads or computes
 
 
 class Partition:
@@ -58,6 +63,7 @@ class Partition:
     ) -> None:
         self.claim, self.fragment, self.gate = claim, fragment, gate
         self.variant: Variant | None = None
+        self.monitor: Monitor | None = None  # only if something diagnostic is asked for
         self.siblings: weakref.WeakSet[Partition] = weakref.WeakSet()  # the partitions of this subgraph
         self._context, self._backends, self._options = context, backends, options
         self._variants: dict[tuple[Arrival, ...], Variant] = {}  # the most recently used comes last
@@ -143,7 +149,7 @@ class Partition:
         return variant
 
     def _compile(self, arrivals: tuple[Arrival, ...]) -> Variant:
-        lowering = self._lower(arrivals)
+        start, lowering = time.perf_counter(), self._lower(arrivals)
         results = {tensor: lowering.buffer(tensor) for tensor in self.outputs}
         shapes = {tensor: buffer.shape for tensor, buffer in results.items()}
         folded = {
@@ -153,8 +159,12 @@ class Partition:
         }
         written = [tensor for tensor, buffer in results.items() if buffer.size]
         arguments = (*lowering.inputs, *written)
-        key = hashlib.sha256(repr((self._digest, arguments, arrivals)).encode()).hexdigest()
-        backend, program = self._backends.compile(lowering.computation(written), key, self._failed_backends)
+        inner = self.monitor.inner_tensors(lowering, written) if self.monitor else []
+        key = hashlib.sha256(repr((self._digest, arguments, inner, arrivals)).encode()).hexdigest()
+        computation, lowered = lowering.computation(written + inner), time.perf_counter()
+        backend, program = self._backends.compile(computation, key, self._failed_backends)
+        if self.monitor:
+            program = self.monitor.watch(backend, program, lowering, written, (start, lowered))
         _logger.info(
             "%s runs %d nodes as %d workloads", backend, len(self.fragment.nodes), len(program.workloads)
         )
@@ -163,7 +173,7 @@ class Partition:
         }
         checked = [(tensor, known[tensor]) for tensor in dict.fromkeys([*arguments, *self.inputs])]
         plan = Plan(program.entry, checked, len(arguments), self._context.stride) if program.entry else None
-        return Variant(backend, program, arguments, shapes, folded, plan)
+        return Variant(backend, program, arguments, shapes, folded, plan, lowering.shapes)
 
     def _lower(self, arrivals: tuple[Arrival, ...]) -> Lowering:
         tensors, shapes, values = self.claim.graph.tensors, {}, {}

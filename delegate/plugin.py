@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import logging
 import os
 import weakref
@@ -18,7 +19,7 @@ from litekiln.claim import Claim, decide
 from litekiln.context import Context, find_stride, read_fragment, report_error
 from litekiln.gate import Gate, native_invoke
 from litekiln.graph.errors import ExecutionError, LitekilnError, UnsupportedError
-from litekiln.options import Options, parse_options
+from litekiln.options import Options, idle_options, parse_options
 from litekiln.partition import Partition
 
 _logger = logging.getLogger("litekiln")
@@ -35,15 +36,16 @@ class Observation:
 
     claims: list[Claim] = field(default_factory=list)  # one for each subgraph that has nodes
     partitions: list[Partition] = field(default_factory=list)
+    is_timed: bool = False  # each partition gets a monitor, which keeps the times of its runs
 
 
 _observation: ContextVar[Observation | None] = ContextVar("observation", default=None)
 
 
 @contextlib.contextmanager
-def observe() -> Iterator[Observation]:
+def observe(is_timed: bool = False) -> Iterator[Observation]:
     """Collect what litekiln does with the interpreters that this thread creates inside the block."""
-    observation = Observation()
+    observation = Observation(is_timed=is_timed)
     token = _observation.set(observation)
     try:
         yield observation
@@ -67,6 +69,7 @@ class Plugin:
             version=1,
         )
         self._handing_over: dict[int, tuple[Context, Claim, weakref.WeakSet[Partition]]] = {}
+        self._partition_numbers = itertools.count()
 
     def claim(self, address: int) -> None:
         is_strict = self.options.disable_tflite_runtime_fallback
@@ -103,6 +106,13 @@ class Plugin:
         siblings.add(partition)
         if observation := _observation.get():
             observation.partitions.append(partition)
+        is_timed = observation is not None and observation.is_timed
+        if is_timed or self.options.watches_inferences or self.options.serialize_to_dot:
+            from litekiln.diagnostics.monitor import Monitor
+
+            number = next(self._partition_numbers)
+            partition.monitor = Monitor(self.options, claim, partition.fragment.nodes, number, is_timed)
+            weakref.finalize(partition, partition.monitor.finish)  # or at exit, whichever comes first
         return partition
 
     def _invoke(self) -> int:
@@ -156,6 +166,8 @@ def create(keys: int, values: int, count: int, report: int, callbacks: int) -> i
     try:
         options = parse_options(dict(zip(*texts, strict=True)))
         _configure_logging(options.logging_severity)
+        for warning in idle_options(options):
+            _logger.warning("%s", warning)
         plugin = Plugin(options, abi.Callbacks.from_address(callbacks))
     except Exception as error:
         if report:

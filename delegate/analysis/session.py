@@ -1,0 +1,170 @@
+"""A model's entry point, and an interpreter that runs it with or without the delegate."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType, load_delegate
+
+from litekiln import library_path
+from litekiln.claim import Claim
+from litekiln.graph.errors import ExecutionError, InvalidArgumentError
+from litekiln.graph.model import Graph, Model, Signature, Tensor
+from litekiln.graph.reader import read_model
+from litekiln.graph.tensor import Array, DType, Shape
+from litekiln.plugin import observe
+
+DelegateOptions = Mapping[str, Any]
+
+
+@contextlib.contextmanager
+def runtime_errors(action: str) -> Iterator[None]:
+    """TfLite raises plain built-in exceptions."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise ExecutionError(f"cannot {action}: {error}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """A .tflite model, the signature to run (by default its first subgraph), and new shapes for inputs."""
+
+    content: bytes
+    signature: str | None = None
+    resized: Mapping[int, Shape] = field(default_factory=dict)  # by the input's position
+
+    @cached_property
+    def model(self) -> Model:
+        return read_model(self.content)
+
+    @cached_property
+    def entry(self) -> Signature:
+        signatures = self.model.signatures
+        if self.signature is None:
+            return next((each for each in signatures if not each.subgraph), Signature("", 0, {}, {}))
+        for signature in signatures:
+            if signature.key == self.signature:
+                return signature
+        keys = ", ".join(repr(signature.key) for signature in signatures) or "none"
+        raise InvalidArgumentError(f"there is no signature {self.signature!r}; the model has {keys}")
+
+    @property
+    def graph(self) -> Graph:
+        return self.model.subgraphs[self.entry.subgraph]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.graph.tensors[index] for index in self.graph.inputs]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [self.graph.tensors[index] for index in self.graph.outputs]
+
+    @property
+    def input_shapes(self) -> list[Shape]:
+        return [self.resized.get(place, tensor.info.shape) for place, tensor in enumerate(self.inputs)]
+
+    def name(self, tensor: int) -> str:
+        """The signature's name for it, if there is one."""
+        names = (
+            name
+            for name, index in (*self.entry.inputs.items(), *self.entry.outputs.items())
+            if index == tensor
+        )
+        return next(names, self.graph.tensors[tensor].name)
+
+    def input_position(self, name: str) -> int:
+        """`name` is the signature's or the tensor's own."""
+        for position, index in enumerate(self.graph.inputs):
+            if name in (self.name(index), self.graph.tensors[index].name):
+                return position
+        names = ", ".join(repr(self.name(index)) for index in self.graph.inputs)
+        raise InvalidArgumentError(f"there is no input {name!r}; the model has {names}")
+
+    def noise(self, position: int, seed: int = 0) -> Array:
+        """In [0, 1) for floats, over the whole range for quantized types, and 0 or 1 for indices."""
+        generator = np.random.default_rng((seed, position))
+        dtype, shape = self.inputs[position].info.dtype, self.input_shapes[position]
+        if dtype in (DType.STRING, DType.OTHER, DType.RESOURCE):
+            name = self.name(self.graph.inputs[position])
+            raise InvalidArgumentError(f"input {name!r} is of type {dtype}, so it needs a file of values")
+        if dtype.is_float:
+            return np.array(generator.random(shape), dtype.numpy)
+        low, high = dtype.limits if dtype.size <= 2 else (0, 1)
+        return np.array(generator.integers(low, high, shape, endpoint=True), dtype.numpy)
+
+
+class Session:
+    """With `options` of None it is stock TfLite. `is_reference` gives TfLite's nodes its reference kernels.
+
+    It calls the interpreter's wrapper, since only that takes a subgraph: a signature's runner would resize
+    and copy on every call.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        options: DelegateOptions | None,
+        threads: int = 1,
+        *,
+        is_reference: bool = False,
+        is_timed: bool = False,
+    ) -> None:
+        self.subject, self._subgraph, self._is_allocated = subject, subject.entry.subgraph, False
+        with runtime_errors("load the model"), observe(is_timed) as self.observation:
+            self.interpreter = Interpreter(
+                model_content=subject.content,
+                experimental_delegates=[] if options is None else [load_delegate(library_path(), options)],
+                num_threads=threads,
+                experimental_op_resolver_type=OpResolverType["BUILTIN_REF" if is_reference else "AUTO"],
+            )
+        self._wrapper = self.interpreter._interpreter
+        self.invoke = partial(self._wrapper.Invoke, self._subgraph)  # again, on the same inputs
+
+    def allocate(self, subgraph: int | None = None) -> None:
+        """This compiles. By default it is for the subject's entry point, at the subject's shapes."""
+        with runtime_errors("prepare the model"):
+            if subgraph not in (None, self._subgraph):
+                self._wrapper.AllocateTensors(subgraph)
+                return
+            for position, shape in self.subject.resized.items():
+                index = self.subject.graph.inputs[position]
+                self._wrapper.ResizeInputTensor(index, np.array(shape, np.int32), False, self._subgraph)
+            self._wrapper.AllocateTensors(self._subgraph)
+        self._is_allocated = True
+
+    def infer(self, inputs: Sequence[Array]) -> list[Array]:
+        if not self._is_allocated:
+            self.allocate()
+        with runtime_errors("run the model"):
+            for index, values in zip(self.subject.graph.inputs, inputs, strict=True):
+                self._wrapper.SetTensor(index, values, self._subgraph)
+            self.invoke()
+            return [self._read(index) for index in self.subject.graph.outputs]
+
+    def shape(self, tensor: int, subgraph: int) -> Shape:
+        return tuple(self._wrapper.TensorSize(tensor, subgraph).tolist())
+
+    @cached_property
+    def claims(self) -> dict[int, Claim]:
+        """By subgraph. TfLite offers them in order, but does not say which it passes over."""
+        pending, claims = list(self.observation.claims), {}
+        for number, graph in enumerate(self.subject.model.subgraphs):
+            if pending and _wiring(pending[0].graph) == _wiring(graph):
+                claims[number] = pending.pop(0)
+        return claims
+
+    def _read(self, index: int) -> Array:
+        if 0 in (shape := self.shape(index, self._subgraph)):  # it may have no memory, which TfLite refuses
+            return np.zeros(shape, self._wrapper.TensorType(index, self._subgraph))
+        return np.asarray(self._wrapper.GetTensor(index, self._subgraph))
+
+
+def _wiring(graph: Graph) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    return [(operator.inputs, operator.outputs) for operator in graph.operators]
