@@ -117,10 +117,10 @@ def report(name: str, path: Path, inputs: dict[str, Array], folder: Path) -> Non
     runs = [[_milliseconds(rival) for rival in rivals] for _ in range(RUNS)]
     theirs, ours = map(statistics.median, zip(*runs, strict=True))
     seconds, peak = conversion_cost(path, inputs, folder)
-    size = path.stat().st_size
+    size, error = path.stat().st_size, np.abs(actual - expected).max() / np.ptp(expected)
     print(
         f"| {name} | {size / 1e6:.0f} MB | {theirs:.1f} ms | {ours:.1f} ms | {theirs / ours:.2f}x "
-        f"| {np.abs(actual - expected).max() / np.ptp(expected):.0e} | {seconds:.1f} s | {peak / 1e6:.0f} MB |"
+        f"| {error:.0e} | {seconds:.1f} s | {peak / 1e6:.0f} MB |"
     )
 
 

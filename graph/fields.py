@@ -79,7 +79,7 @@ class Real(Field):
     c_format = "f"
 
     def checked(self, value: Any) -> float:
-        return float(struct.unpack("f", struct.pack("f", value))[0])
+        return float(struct.unpack("f", struct.pack("f", float(value)))[0])
 
 
 class Choice(Field):

@@ -1,4 +1,4 @@
-"""The version that an operator is written with: the first in which TfLite had its types and options."""
+"""The version that an operator is written with: one in which TfLite has its options and its usual types."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from litekiln.graph.tensor import DType, TensorInfo
 
 _I4, _I8, _I16, _I32, _I64 = DType.INT4, DType.INT8, DType.INT16, DType.INT32, DType.INT64
 
-# By the type of the main input. Versions that TfLite's reference resolver does not register are left out,
-# although its kernels have those types, because the file would not load there.
+# By the type of the main input. A runtime only checks that it knows the version, and its kernel then goes by
+# the types, so a type that is missing here still runs wherever the kernel has it.
 _BY_TYPE: dict[str, dict[DType, int]] = {
     code: versions
     for codes, versions in [

@@ -62,7 +62,7 @@ def _blaming(culprit: str) -> Iterator[None]:
         yield
     except LitekilnError as error:
         raise ParseError(f"{culprit}: {error}") from error
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ParseError(f"{culprit} is malformed: {error}") from error
 
 

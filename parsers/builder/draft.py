@@ -75,8 +75,9 @@ class Draft:
         outputs = self.builder.add_many(code, operands, name=name, **arguments)
         shape = self.shape(outputs[0])
         check_size(shape)
-        if len(shape) > MAX_RANK:
-            raise UnsupportedError(f"a tensor of shape {shape} has more than {MAX_RANK} axes")
+        limit = MAX_RANK - (code in ("PAD", "PADV2"))
+        if len(shape) > limit:
+            raise UnsupportedError(f"TfLite's {code} takes at most {limit} axes, and {shape} has more")
         return outputs
 
     def copy(self, source: Input, shape: Shape) -> int:

@@ -23,7 +23,8 @@ def _matters(descriptor: Any) -> bool:
 
 def unknown_in_binary(message: Any) -> list[str]:
     """The unknown fields of a layer, which are known only by their numbers."""
-    found = [f"field {item.field_number} of {message.DESCRIPTOR.name}" for item in UnknownFieldSet(message)]
+    unknown: Any = UnknownFieldSet(message)
+    found = [f"field {item.field_number} of {message.DESCRIPTOR.name}" for item in unknown]
     for field, value in message.ListFields():
         if field.name.endswith("_param") and _matters(field.message_type):
             found += unknown_in_binary(value)

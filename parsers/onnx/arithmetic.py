@@ -24,7 +24,6 @@ _BINARY = {
     **{name: name.upper() for name in ("Add", "Sub", "Mul", "Div", "Equal", "Greater", "Less")},
     "And": "LOGICAL_AND",
     "Or": "LOGICAL_OR",
-    "Xor": "NOT_EQUAL",
     "GreaterOrEqual": "GREATER_EQUAL",
     "LessOrEqual": "LESS_EQUAL",
 }
@@ -199,5 +198,6 @@ TRANSLATORS: dict[str, Translator] = {
     "Swish": lambda node: node.input() * apply("LOGISTIC", node.input() * node.get("alpha", 1.0)),
     "ThresholdedRelu": _thresholded_relu,
     "TopK": _top_k,
+    "Xor": lambda node: apply("NOT_EQUAL", *[arithmetic.cast(side, DType.BOOL) for side in _operands(node)]),
     "Where": elementwise("SELECT_V2", 3),
 }

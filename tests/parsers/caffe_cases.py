@@ -40,7 +40,8 @@ _AROUND = onnx_reference(
 CASES = {
     "convolution": with_weights(
         "Convolution",
-        'convolution_param { num_output: 6 kernel_size: 3 pad: 1 stride: 2 group: 2 weight_filler { type: "xavier" } } '
+        "convolution_param { num_output: 6 kernel_size: 3 pad: 1 stride: "
+        '2 group: 2 weight_filler { type: "xavier" } } '
         "param { lr_mult: 1 }",
         "Conv<pads=[1,1,1,1], strides=[2,2], group=2>(x, w, b)",
         noise(6, 2, 3, 3),
@@ -48,7 +49,8 @@ CASES = {
     ),
     "uneven convolution": with_weights(
         "Convolution",
-        "convolution_param { num_output: 3 kernel_h: 1 kernel_w: 3 pad_h: 0 pad_w: 2 dilation: 2 bias_term: false }",
+        "convolution_param { num_output: 3 kernel_h: 1 kernel_w: 3 pad_h: "
+        "0 pad_w: 2 dilation: 2 bias_term: false }",
         "Conv<pads=[0,2,0,2], dilations=[2,2]>(x, w)",
         noise(3, 4, 1, 3),
     ),
@@ -146,7 +148,8 @@ BEYOND_OPENCV = {
 # The old format, with layers that work in place and one that is only for training.
 OLD_NETWORK = """
 input: "x" input_dim: 2 input_dim: 4 input_dim: 8 input_dim: 7
-layers { name: "conv" type: CONVOLUTION bottom: "x" top: "conv" blobs_lr: 1 convolution_param { num_output: 3 kernel_size: 3 } }
+layers { name: "conv" type: CONVOLUTION bottom: "x" top: "conv" blobs_lr: 1
+         convolution_param { num_output: 3 kernel_size: 3 } }
 layers { name: "relu" type: RELU bottom: "conv" top: "conv" }
 layers { name: "pool" type: POOLING bottom: "conv" top: "pool" pooling_param { kernel_size: 2 stride: 2 } }
 layers { name: "y" type: INNER_PRODUCT bottom: "pool" top: "y" inner_product_param { num_output: 5 } }

@@ -50,7 +50,8 @@ CASES = {
         wide=noise(3, 1, 1, 1, 1),
     ),
     "logic": on_image(
-        "a = Greater(i, x) b = Less(i, z) c = And(a, b) d = Xor(a, b) e = Not(d) f = Or(c, e) y = Where(f, i, z) n = Cast<to=6>(f)",
+        "a = Greater(i, x) b = Less(i, z) c = And(a, b) d = Xor(a, b) e = Not(d) "
+        "f = Or(c, e) y = Where(f, i, z) n = Cast<to=6>(f)",
         "y n",
         z=0.1,
     ),
@@ -91,13 +92,16 @@ CASES = {
         depthwise=noise(4, 1, 4, 4),
     ),
     "one axis": case(
-        "a = Conv<pads=[2,0], dilations=[2]>(x, w) b = ConvTranspose<strides=[2]>(a, w) y = MaxPool<kernel_shape=[3]>(b)",
+        "a = Conv<pads=[2,0], dilations=[2]>(x, w) b = ConvTranspose<strides=[2]>(a, w) "
+        "y = MaxPool<kernel_shape=[3]>(b)",
         {"x": noise(2, 3, 9)},
         w=noise(5, 3, 2),
     ),
     "three axes": case(
-        "a = Conv<pads=[1,1,1,1,1,1]>(x, w) b = Conv<group=2, strides=[1,2,1]>(x, g) c = ConvTranspose<strides=[2,1,2]>(x, w) "
-        "d = MaxPool<kernel_shape=[2,2,2], strides=[2,2,1]>(a) e = AveragePool<kernel_shape=[3,2,2], pads=[1,0,1,1,0,0]>(a)",
+        "a = Conv<pads=[1,1,1,1,1,1]>(x, w) b = Conv<group=2, strides=[1,2,1]>(x, g) "
+        "c = ConvTranspose<strides=[2,1,2]>(x, w) "
+        "d = MaxPool<kernel_shape=[2,2,2], strides=[2,2,1]>(a) "
+        "e = AveragePool<kernel_shape=[3,2,2], pads=[1,0,1,1,0,0]>(a)",
         {"x": noise(1, 4, 4, 5, 3)},
         "b c d e",
         w=noise(4, 4, 3, 3, 3),
@@ -122,8 +126,10 @@ CASES = {
         **_STATISTICS,
     ),
     "products": case(
-        "a = MatMul(x, w) b = MatMul(left, x) t = Transpose<perm=[0,2,1]>(x) c = MatMul(x, t) d = MatMul(x, v) "
-        "e = MatMul(x, stack) f = Gemm<transA=1, alpha=0.5, beta=2.0>(d, d, bias) g = Gemm<transB=1>(d, left)",
+        "a = MatMul(x, w) b = MatMul(left, x) t = Transpose<perm=[0,2,1]>(x) "
+        "c = MatMul(x, t) d = MatMul(x, v) "
+        "e = MatMul(x, stack) f = Gemm<transA=1, alpha=0.5, beta=2.0>(d, d, bias) "
+        "g = Gemm<transB=1>(d, left)",
         {"x": noise(2, 3, 4)},
         "a b c d e f g",
         w=noise(4, 5),
@@ -162,7 +168,8 @@ CASES = {
     ),
     "blocks": case("y = SpaceToDepth<blocksize=2>(x)", {"x": noise(1, 3, 4, 6)}),
     "slicing": on_image(
-        "a = Slice(i, starts, ends, axes, steps) b, c = Split<axis=2, num_outputs=2>(i) d, e = Split<axis=1>(i, sizes) "
+        "a = Slice(i, starts, ends, axes, steps) b, c = Split<axis=2, num_outputs=2>(i) "
+        "d, e = Split<axis=1>(i, sizes) "
         "f = Gather<axis=1>(i, picks) g = Gather<axis=3>(i, last) h = Squeeze(d) k = Concat<axis=1>(d, none)",
         "a b c e f g h k",
         starts=[-1, 1],
@@ -196,9 +203,26 @@ CASES = {
         uneven=[1.0, 1.0, 0.6, 1.7],
         sizes=[2, 4, 5, 9],
     ),
+    "the head of a YOLO": on_image(
+        """wide = Conv(i, w) s = Sigmoid(wide) big = Mul(wide, s) small = MaxPool<kernel_shape=[3,3]>(big)
+        a = Reshape(big, rows) b = Reshape(small, rows) cells = Concat<axis=2>(a, b)
+        bins, classes = Split<axis=1>(cells, sizes) sides = Reshape(bins, grid)
+        t = Transpose<perm=[0,2,1,3]>(sides) odds = Softmax<axis=1>(t) mean = Conv(odds, steps)
+        distances = Squeeze(mean, one) boxes = Sub(anchors, distances) scores = Sigmoid(classes)
+        y = Concat<axis=1>(boxes, scores)""",
+        w=noise(15, 4, 1, 1),
+        rows=[2, 15, -1],
+        sizes=[12, 3],
+        grid=[2, 4, 3, -1],
+        steps=np.arange(3.0).reshape(1, 3, 1, 1),
+        one=[1],
+        anchors=noise(4, 62),
+    ),
     "shape arithmetic": on_image(
-        "s = Shape(i) n = Gather(s, first) half = Div(n, two) u = Unsqueeze(half, zero) t = Concat<axis=0>(u, rest) "
-        "y = Reshape(i, t) ones = ConstantOfShape<value=float[1] {1.0}>(t2) r = Range(first, n, one) c = Constant<value_float=2.0>()",
+        "s = Shape(i) n = Gather(s, first) half = Div(n, two) "
+        "u = Unsqueeze(half, zero) t = Concat<axis=0>(u, rest) "
+        "y = Reshape(i, t) ones = ConstantOfShape<value=float[1] {1.0}>(t2) "
+        "r = Range(first, n, one) c = Constant<value_float=2.0>()",
         "y ones r c x",
         first=1,
         one=1,

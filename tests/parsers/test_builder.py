@@ -24,16 +24,27 @@ from tests.parsers.support import (
 
 INPUT = {"x": noise(1, 4, 6, 6) * 3}
 CONSTANTS = {
-
-        "w": noise(4, 4, 3, 3),
-        "dense": noise(5, 144),
-        "bias": noise(5),
-        "square": noise(6, 6),
-        "row": noise(6)
-    ,
-    "s": noise(4), "v": positive(4), "half": 0.5, "one": 1.0, "three": 3.0, "six": 6.0, "zero": 0.0,
-    "root2": 2**0.5, "k": 0.044715, "c": (2 / np.pi) ** 0.5, "tiny": 1e-12, "far": 1e6,
-    "double": [1.0, 1.0, 2.0, 2.0], "halves": [2, 2], "groups": [1, 2, 2, 6, 6], "whole": [1, 4, 6, 6],
+    "w": noise(4, 4, 3, 3),
+    "dense": noise(5, 144),
+    "bias": noise(5),
+    "square": noise(6, 6),
+    "row": noise(6),
+    "s": noise(4),
+    "v": positive(4),
+    "half": 0.5,
+    "one": 1.0,
+    "three": 3.0,
+    "six": 6.0,
+    "zero": 0.0,
+    "root2": 2**0.5,
+    "k": 0.044715,
+    "c": (2 / np.pi) ** 0.5,
+    "tiny": 1e-12,
+    "far": 1e6,
+    "double": [1.0, 1.0, 2.0, 2.0],
+    "halves": [2, 2],
+    "groups": [1, 2, 2, 6, 6],
+    "whole": [1, 4, 6, 6],
 }
 SAME = "Conv<pads=[1,1,1,1]>"
 
@@ -68,17 +79,21 @@ def converted(body):
             "TRANSPOSE CONV_2D FULLY_CONNECTED",
         ),
         (
-            f"a = {SAME}(x, w) b = BatchNormalization(a, s, s, s, v) d = Relu(b) e = {SAME}(d, w) f = Add(e, d) "
+            f"a = {SAME}(x, w) b = BatchNormalization(a, s, s, s, v) "
+            f"d = Relu(b) e = {SAME}(d, w) f = Add(e, d) "
             "g = Relu(f) h = MaxPool<kernel_shape=[2,2]>(g) y = GlobalAveragePool(h)",
             "TRANSPOSE CONV_2D CONV_2D ADD MAX_POOL_2D MEAN RESHAPE",
         ),
         (
-            f"a = {SAME}(x, w) b = Sigmoid(a) d = Mul(a, b) e, f = Split<axis=1>(d, halves) g = Concat<axis=1>(f, e) "
+            f"a = {SAME}(x, w) b = Sigmoid(a) d = Mul(a, b) "
+            "e, f = Split<axis=1>(d, halves) g = Concat<axis=1>(f, e) "
             "h = Resize(g, , double) y = Conv(h, w)",
-            "TRANSPOSE CONV_2D LOGISTIC MUL SLICE SLICE CONCATENATION RESIZE_NEAREST_NEIGHBOR CONV_2D TRANSPOSE",
+            "TRANSPOSE CONV_2D LOGISTIC MUL SLICE SLICE CONCATENATION "
+            "RESIZE_NEAREST_NEIGHBOR CONV_2D TRANSPOSE",
         ),
         (  # a channel shuffle needs one transpose, within the channels
-            f"a = {SAME}(x, w) b = Reshape(a, groups) d = Transpose<perm=[0,2,1,3,4]>(b) e = Reshape(d, whole) y = Conv(e, w)",
+            f"a = {SAME}(x, w) b = Reshape(a, groups) d = Transpose<perm=[0,2,1,3,4]>(b) "
+            "e = Reshape(d, whole) y = Conv(e, w)",
             "TRANSPOSE CONV_2D RESHAPE TRANSPOSE RESHAPE CONV_2D TRANSPOSE",
         ),
     ],

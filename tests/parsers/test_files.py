@@ -1,12 +1,14 @@
 """Files as users have them: saved by any editor, truncated, damaged, or of the wrong kind."""
 
 import random
+import re
+from pathlib import Path
 
 import pytest
 from google.protobuf import text_format
 
 from litekiln.graph.errors import FileAccessError, InvalidArgumentError, ModelNotFoundError, ParseError
-from litekiln.parsers import load_as_tflite
+from litekiln.parsers import CaffeParser, OnnxParser, TfParser, load_as_tflite
 from tests.parsers.caffe_cases import OLD_NETWORK, OLD_WEIGHTS
 from tests.parsers.onnx_cases import CASES
 from tests.parsers.support import onnx_model, write_caffe
@@ -73,6 +75,7 @@ def damaged(content, generator):
     return changed
 
 
+@pytest.mark.filterwarnings("ignore:invalid .*escape sequence")
 @pytest.mark.parametrize("rounds", [100, pytest.param(3000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", BINARY + TEXT)
 def test_a_damaged_file_converts_or_raises_a_parse_error(folder, name, rounds):
@@ -85,3 +88,12 @@ def test_a_damaged_file_converts_or_raises_a_parse_error(folder, name, rounds):
         except ParseError:
             refused += 1
     assert 0 < refused < rounds
+
+
+@pytest.mark.parametrize(
+    ("heading", "parser"), [("ONNX", OnnxParser), ("TensorFlow", TfParser), ("Caffe", CaffeParser)]
+)
+def test_the_manual_lists_the_operators(heading, parser):
+    manual = (Path(__file__).parents[2] / "docs" / "parsers.md").read_text()
+    listed = re.findall(r"\w+", manual.split(f"### {heading}\n\n")[1].split("\n\n")[0])
+    assert set(listed) - {"Placeholder", "Input"} == parser._translators.keys()

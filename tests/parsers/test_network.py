@@ -5,6 +5,7 @@ from litekiln.cli.main import main
 from litekiln.graph import DType, TensorInfo
 from litekiln.graph.builder import GraphBuilder
 from litekiln.graph.errors import FileAccessError, InvalidArgumentError, ParseError
+from litekiln.graph.model import Tensor
 from litekiln.graph.writer import write_model
 from litekiln.parsers import Network, TfLiteParser
 from tests.parsers.support import assert_close, codes, noise, onnx_model, parse_onnx, run_stock
@@ -52,6 +53,18 @@ def test_run_follows_the_free_axes_of_a_tflite_model():
     network = Network(write_model(builder.finish([builder.add("NEG", [x], name="y")])))
     for rows in (4, 1, 4):
         assert_close([network.run({"x": noise(rows, 3)}, CLAIM_ALL)["y"]], [-noise(rows, 3)])
+
+
+def test_run_keeps_recurrent_state():
+    builder, weights = GraphBuilder(), noise(3, 3)
+    x = builder.input("x", TensorInfo((1, 3), DType.FLOAT32))
+    state = [builder.tensor(Tensor("", builder.info(x), is_variable=True)) for _ in range(2)]
+    inputs = [x, *[weights] * 8, *[None] * 3, *[noise(3)] * 4, None, None, *state]
+    network = Network(
+        write_model(builder.finish([builder.add("LSTM", inputs, name="y", fused_activation_function="TANH")]))
+    )
+    first, second = (network.run({"x": noise(1, 3)}, CLAIM_ALL)["y"] for _ in range(2))
+    assert not np.allclose(first, second)
 
 
 def test_a_saved_network_reads_back_unchanged_and_can_be_cut_and_resized(tmp_path):

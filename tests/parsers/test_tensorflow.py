@@ -29,11 +29,21 @@ FILTER = W.transpose(3, 2, 0, 1)
 STRIDED = {"strides": [1, 2, 2, 1], "padding": "SAME"}
 ONNX_STRIDED = 'strides=[2,2], auto_pad="SAME_UPPER"'
 CASES = [
-    *[(name, ["x", C], {}, function(X, C)) for name, function in [
-        ("Add", np.add), ("AddV2", np.add), ("BiasAdd", np.add), ("Sub", np.subtract), ("Mul", np.multiply),
-        ("RealDiv", np.divide), ("Maximum", np.maximum), ("Minimum", np.minimum), ("Greater", np.greater),
-        ("Equal", np.equal),
-    ]],
+    *[
+        (name, ["x", C], {}, function(X, C))
+        for name, function in [
+            ("Add", np.add),
+            ("AddV2", np.add),
+            ("BiasAdd", np.add),
+            ("Sub", np.subtract),
+            ("Mul", np.multiply),
+            ("RealDiv", np.divide),
+            ("Maximum", np.maximum),
+            ("Minimum", np.minimum),
+            ("Greater", np.greater),
+            ("Equal", np.equal),
+        ]
+    ],
     ("AddN", ["x", "p", "x"], {"N": 3}, X + P + X),
     ("Identity", ["x"], {}, X),
     ("Relu", ["x"], {}, X.clip(0)),
@@ -50,7 +60,12 @@ CASES = [
     (
         "Conv2D",
         ["x", W],
-        {"strides": [1] * 4, "dilations": [1, 2, 1, 1], "padding": "EXPLICIT", "explicit_paddings": [0, 0, 1, 2, 0, 1, 0, 0]},
+        {
+            "strides": [1] * 4,
+            "dilations": [1, 2, 1, 1],
+            "padding": "EXPLICIT",
+            "explicit_paddings": [0, 0, 1, 2, 0, 1, 0, 0],
+        },
         as_onnx("Conv<dilations=[2,1], pads=[1,0,2,1]>(x, w)", w=FILTER),
     ),
     (
@@ -65,22 +80,39 @@ CASES = [
         STRIDED,
         as_onnx(f"ConvTranspose<{ONNX_STRIDED}>(x, w)", w=FILTER.swapaxes(0, 1)),
     ),
-    ("AvgPool", ["x"], {"ksize": [1, 3, 2, 1], **STRIDED}, as_onnx("AveragePool<kernel_shape=[3,2], strides=[2,2], pads=[0,0,1,1]>(x)")),
+    (
+        "AvgPool",
+        ["x"],
+        {"ksize": [1, 3, 2, 1], **STRIDED},
+        as_onnx("AveragePool<kernel_shape=[3,2], strides=[2,2], pads=[0,0,1,1]>(x)"),
+    ),
     (
         "MaxPool",
         ["x"],
         {"ksize": [1, 1, 1, 2], "strides": [1, 1, 1, 2], "padding": "VALID", "data_format": "NCHW"},
         X.reshape(2, 6, 5, 2, 2).max(-1),
     ),
-    ("FusedBatchNorm", ["x", C, -C, C / 2, C], {"is_training": False, "epsilon": 0.1}, (X - C / 2) / np.sqrt(C + 0.1) * C - C),
-    ("FusedBatchNormV3", ["x", C, C, C[:0], C[:0]], {}, (X - X.mean((0, 1, 2))) / np.sqrt(X.var((0, 1, 2)) + 1e-4) * C + C),
+    (
+        "FusedBatchNorm",
+        ["x", C, -C, C / 2, C],
+        {"is_training": False, "epsilon": 0.1},
+        (X - C / 2) / np.sqrt(C + 0.1) * C - C,
+    ),
+    (
+        "FusedBatchNormV3",
+        ["x", C, C, C[:0], C[:0]],
+        {},
+        (X - X.mean((0, 1, 2))) / np.sqrt(X.var((0, 1, 2)) + 1e-4) * C + C,
+    ),
     ("LRN", ["x"], {"bias": 2.0}, X / np.sqrt(2 + (X * X).sum(-1, keepdims=True))),
     ("BatchMatMulV2", ["x", "p"], {"adj_y": True}, X @ P.swapaxes(2, 3)),
     (
         "ResizeBilinear",
         ["x", [9, 7]],
         {"align_corners": True},
-        as_onnx('Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , , s)', s=[2, 4, 9, 7]),
+        as_onnx(
+            'Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , , s)', s=[2, 4, 9, 7]
+        ),
     ),
     ("ResizeNearestNeighbor", ["x", [12, 15]], {}, X.repeat(2, 1).repeat(3, 2)),
     ("ConcatV2", ["x", "p", -2], {}, np.concatenate([X, P], -2)),
@@ -104,7 +136,7 @@ CASES = [
         X[-1, ..., None, ::-2],
     ),
     ("Transpose", ["x", [3, 0, 2, 1]], {}, X.transpose(3, 0, 2, 1)),
-]  # fmt: skip
+]
 
 
 def parse(graph, *arguments):

@@ -7,6 +7,8 @@ from tests.parsers.support import assert_close, codes, noise, positive, run_clai
 
 pytestmark = pytest.mark.slow
 
+UNARY = "Ceil Cos Erf Erfc Exp Floor Log Neg Reciprocal Round Rsqrt"
+
 
 @pytest.fixture(scope="module")
 def tf():
@@ -44,9 +46,9 @@ def test_keras_mobilenet_v2(tf, tmp_path):
         "FULLY_CONNECTED",
         "SOFTMAX",
     }
-    assert_close(run_stock(network, {"x": images[:1]}), [expected], 1e-3)
-    assert_close(run_stock(load_network(text), {"x": images[:1]}), [expected], 1e-3)
-    assert_close(run_claimed(network, {"x": images[:1]}, "CpuAcc"), [expected], 1e-3)
+    assert_close(run_stock(network, {"x": images[:1]}), [expected], 1e-4)
+    assert_close(run_stock(load_network(text), {"x": images[:1]}), [expected], 1e-4)
+    assert_close(run_claimed(network, {"x": images[:1]}, "CpuAcc"), [expected], 1e-4)
 
 
 def test_operators(tf, tmp_path):
@@ -56,10 +58,7 @@ def test_operators(tf, tmp_path):
         p, volume = tf.abs(x) + 0.5, tf.reshape(x, (1, 2, 6, 6, 4))
         modes = [{}, {"align_corners": True}, {"half_pixel_centers": True}]
         return [
-            *[
-                getattr(raw, name)(x=p)
-                for name in ["Ceil", "Cos", "Erf", "Erfc", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Round", "Rsqrt"]
-            ],
+            *[getattr(raw, name)(x=p) for name in UNARY.split()],
             *[
                 getattr(raw, name)(features=x)
                 for name in ("Elu", "Selu", "Softplus", "Softsign", "LeakyRelu")
