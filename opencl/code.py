@@ -44,7 +44,8 @@ class Code(ABC):
     def __init__(self, device: Device) -> None:
         self.device = device
         self.lines: list[str] = []
-        self._known: dict[object, str] = {}  # the names of expressions, and of shared texts
+        self._known: dict[Expr, str] = {}
+        self._known_texts: dict[str, str] = {}
         self._depth = 1
         self._count = 0
 
@@ -105,11 +106,12 @@ class Code(ABC):
     def block(self, head: str = "") -> Iterator[None]:
         """What is computed inside is forgotten at its end, so a later load sees later stores."""
         self._line(f"{head} {{".lstrip())
-        outer, self._known = self._known, dict(self._known)
+        outer = self._known, self._known_texts
+        self._known, self._known_texts = dict(self._known), dict(self._known_texts)
         self._depth += 1
         yield
         self._depth -= 1
-        self._known = outer
+        self._known, self._known_texts = outer
         self._line("}")
 
     @contextmanager
@@ -151,9 +153,9 @@ class Code(ABC):
 
     def _shared(self, type_name: str, text: str) -> str:
         """Like `_constant`, but the same text is computed only once in a scope."""
-        if text not in self._known:
-            self._known[text] = self._constant(type_name, text)
-        return self._known[text]
+        if text not in self._known_texts:
+            self._known_texts[text] = self._constant(type_name, text)
+        return self._known_texts[text]
 
     def _operands(self, part: Expr) -> Sequence[Expr]:
         return [self._load_index(part)] if part.op is Op.LOAD else part.args

@@ -105,10 +105,7 @@ class ContractStage(Stage):
         return step.taps == (1, 1) and step.window == Window() and step.input.shape[:3] == self.unit_shape
 
     def reads_own_rows(self, buffer: Buffer, rows: int) -> bool:
-        step = self.step
-        if buffer is step.weights or (
-            buffer is step.input and not self._is_pointwise and rows > self.unit_shape[0]
-        ):
+        if buffer is self.step.weights or (buffer is self.step.input and not self._is_pointwise):
             return False
         return super().reads_own_rows(buffer, rows)
 

@@ -19,7 +19,7 @@ DOTS = (
     Dot(
         "dp4a",
         "cl_nv_device_attribute_query",
-        'asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"({result}) : "r"({left}), "r"({right}), "r"({total}));',
+        '__asm__("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"({result}) : "r"({left}), "r"({right}), "r"({total}));',
     ),
     Dot(
         "arm_dot_acc",
@@ -58,7 +58,7 @@ class Architecture:
 # By a word of the vendor's name.
 ARCHITECTURES = {
     "nvidia": Architecture(128, 1024, 256, 32, 6_000),
-    "advanced micro devices": Architecture(64, 1024, 256, 32, 8_000),
+    "advanced micro devices": Architecture(64, 1024, 256, 16, 8_000),
     "intel": Architecture(64, 512, 128, 16, 10_000, units_per_core=8),
     "qualcomm": Architecture(128, 1024, 128, 16, 12_000),
     "arm": Architecture(32, 512, 128, 16, 16_000, flush_interval=24),

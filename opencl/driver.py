@@ -14,6 +14,8 @@ from litekiln.graph.errors import BackendUnavailableError, ClRuntimeUnavailableE
 from litekiln.graph.tensor import Array
 from litekiln.opencl.device import ARCHITECTURES, OTHER_GPU, PROCESSOR, Architecture, Device
 
+# pyopencl's own cache is in a folder that the user did not choose, and fails where that is read-only.
+os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 try:
     import pyopencl as cl
 except ImportError as error:
@@ -154,8 +156,7 @@ class Driver:
                     return program
                 except cl.Error:
                     pass
-            # pyopencl's own cache would write to a folder that the user did not choose.
-            program = cl.Program(cl._cl._Program(self.context, source))
+            program = cl.Program(self.context, source)
             program.build(options)
             return program
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from litekiln.graph.tensor import Shape
 from litekiln.kernels.expression import Expr, axes, linear_form, load
 from litekiln.kernels.indexing import flatten
 from litekiln.kernels.operations import Op
@@ -31,6 +30,7 @@ from litekiln.opencl.stage import (
 )
 
 COSTLIEST_REPEATED = 150  # a longer expression gains nothing from vectors but compile time
+WIDEST_COALESCED_SPLIT = 32  # past this, too few of a work-group's items read neighbouring elements
 
 
 def _heights(units: int, value: Expr) -> tuple[int, ...]:
@@ -66,27 +66,22 @@ class ReduceStage(Stage):
     @cached_property
     def tilings(self) -> list[Tiling]:
         step, folds_rows = self.step, self._folds_rows()
-        return [
-            Tiling(
-                height,
-                INDEX_COST
-                + trips * (2 + expression_cost(step.value, height))
-                + expression_cost(step.epilogue, height),
-                trips,
-                split,
-                totals=height,
-                has_adjacent_parts=folds_rows,
-            )
-            for height in ((1,) if folds_rows else _heights(self.units, step.value))
-            for split in splits(1 if step.is_ordered else self._count)
-            for trips in [-(-self._count // split)]
-        ]
+        tilings = []
+        for height in (1,) if folds_rows else _heights(self.units, step.value):
+            each, ending = 2 + expression_cost(step.value, height), expression_cost(step.epilogue, height)
+            for split in splits(1 if step.is_ordered else self._count):
+                trips = -(-self._count // split)
+                scattering = 1 if folds_rows else max(split / WIDEST_COALESCED_SPLIT, 1)
+                cost = INDEX_COST + trips * each * scattering + ending
+                tilings.append(Tiling(height, cost, trips, split, height, has_adjacent_parts=folds_rows))
+        return tilings
 
     def _folds_rows(self) -> bool:
         """Whether neighbours in memory belong to one total, as in a softmax, and not to neighbouring ones."""
-        folded = axes(self.step.extents, first=self.step.output.rank)
-        strides = [linear_form(flatten(part.args, part.detail.shape))[0] for part in loads(self.step.value)]
-        return any(terms.get(index) == 1 for terms in strides for index in folded)
+        last = [index for index in axes(self.unit_shape) if not index.is_constant][-1:]
+        reads = [part for part in loads(self.step.value) if part.detail.size > self.units]
+        strides = [linear_form(flatten(part.args, part.detail.shape))[0] for part in reads]
+        return not any(terms.get(index) == 1 for terms in strides for index in last)
 
     def accumulate(self, kernel: Kernel, task: Task, totals: Sequence[Variable]) -> None:
         if self._count:
@@ -109,10 +104,10 @@ class Bid(Scatter):
     """Each element keeps the greatest of the int32 values sent to it, so the points may run in any order."""
 
 
-def independent_extents(scatter: Scatter) -> Shape:
-    """The last axes of the points, along which no two can share a position."""
-    if scatter.is_distinct:
-        return scatter.extents
+def ordered_rank(scatter: Scatter) -> int:
+    """How many leading axes must be taken in order. Along the others, no two points share a position."""
+    if scatter.is_distinct or 0 in scatter.extents:
+        return 0
     position = scatter.position
     if position.op is Op.SELECT and position.args[2].bounds[1] < 0:
         position = position.args[1]
@@ -124,8 +119,8 @@ def independent_extents(scatter: Scatter) -> Shape:
         if inner.items() <= terms.items() and all(
             factor % span == 0 for term, factor in terms.items() if term not in inner
         ):
-            return extents[first:]
-    return ()
+            return first
+    return len(extents)
 
 
 class ScatterStage(Stage):
@@ -134,8 +129,9 @@ class ScatterStage(Stage):
     step: Scatter
 
     def __init__(self, step: Scatter) -> None:
-        super().__init__(step, independent_extents(step))
-        self._ordered = step.extents[: len(step.extents) - len(self.unit_shape)]
+        rank = ordered_rank(step)
+        super().__init__(step, step.extents[rank:])
+        self._ordered = step.extents[:rank]
         self.row_counts = {1}
 
     @cached_property

@@ -138,7 +138,7 @@ class Kernel(Code):
     def _plan_loads(self, roots: Sequence[Expr]) -> None:
         neighbours: defaultdict[object, set[int]] = defaultdict(set)
         found = []
-        for part in walk(*roots, known=self._known.keys()):
+        for part in walk(*roots, known=self._known):
             if part.op is Op.LOAD:
                 pointer = self._pointer(part.detail)
                 terms, offset = linear_form(flatten(part.args, part.detail.shape) - pointer.origin)

@@ -15,10 +15,10 @@ from litekiln.kernels.operations import Op
 from litekiln.kernels.passes.narrow import straighten_sums, tabulate
 from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, Pass
 from litekiln.kernels.passes.plan import Plan
-from litekiln.kernels.primitives import Contract, Map, Primitive, Reduce, Scatter
+from litekiln.kernels.primitives import Contract, Primitive, Reduce, Scatter
 from litekiln.kernels.requantize import expand
 from litekiln.kernels.traversal import at_indices, rewrite, walk
-from litekiln.opencl.elementwise import Bid, independent_extents
+from litekiln.opencl.elementwise import Bid, ordered_rank
 from litekiln.opencl.stage import LOAD_COST, unravel
 
 LONGEST_FOLD = 16_384  # that one work-group does alone, unless there are totals enough for many groups
@@ -36,10 +36,8 @@ def _parallel_steps(step: Primitive) -> Iterator[Primitive]:
         yield step.as_reduce()
     elif isinstance(step, Reduce) and _is_too_long(step):
         yield from _in_two_rounds(step)
-    elif isinstance(step, Scatter) and step.initial is not None:
-        yield Map(step.output, step.initial, origin=step.origin)
-        if math.prod(step.extents):
-            yield from _unordered(replace(step, initial=None))
+    elif isinstance(step, Scatter) and _collides_for_long(step):
+        yield from _by_bidding(step)
     else:
         yield step
 
@@ -51,25 +49,25 @@ def _is_too_long(step: Reduce) -> bool:
 def _in_two_rounds(step: Reduce) -> Iterator[Reduce]:
     """Work-groups cannot wait for each other, so each folds a chunk and another launch folds the chunks."""
     shape, dtype, count = step.output.shape, step.value.dtype, math.prod(step.extents)
-    partial = Buffer((*shape, -(-count // PARTIAL_FOLD)), dtype)
-    *outer, chunk, within = axes((*partial.shape, PARTIAL_FOLD))
+    partial = Buffer((-(-count // PARTIAL_FOLD), *shape), dtype)
+    chunk, *outer, within = axes((*partial.shape, PARTIAL_FOLD))
     position = chunk * PARTIAL_FOLD + within
     element = at_indices(step.value, (*outer, *unravel(minimum(position, count - 1), step.extents)))
     padded = select(position < count, element, step.fold.identity(dtype))
     unchanged = folded_total(dtype, (0, 0) if dtype.is_float else dtype.limits)
     yield replace(step, output=partial, extents=(PARTIAL_FOLD,), value=padded, epilogue=unchanged)
-    yield replace(step, extents=partial.shape[-1:], value=load(partial, (*outer, chunk)))
+    *outer, chunk = axes((*shape, partial.shape[0]))
+    yield replace(step, extents=partial.shape[:1], value=load(partial, (chunk, *outer)))
 
 
-def _unordered(step: Scatter) -> Iterator[Primitive]:
-    """Where the last write wins, the points first bid for each position, and then only the winners write."""
-    turns = math.prod(step.extents) // math.prod(independent_extents(step))
-    if step.accumulates or turns <= LONGEST_ORDERED_SCATTER:
-        yield step
-        return
+def _collides_for_long(step: Scatter) -> bool:
+    return not step.accumulates and math.prod(step.extents[: ordered_rank(step)]) > LONGEST_ORDERED_SCATTER
+
+
+def _by_bidding(step: Scatter) -> Iterator[Scatter]:
+    """The last write wins, so the points first bid for each position, and then only the winners write."""
     winners, point = Buffer((step.output.size,), DType.INT32), flatten(axes(step.extents), step.extents)
-    yield Map(winners, as_index(-1), origin=step.origin)
-    yield Bid(winners, None, step.extents, step.position, point, is_distinct=True, origin=step.origin)
+    yield Bid(winners, as_index(-1), step.extents, step.position, point, is_distinct=True, origin=step.origin)
     has_won = equal(load(winners, [step.position]), point)
     yield replace(step, position=select(has_won, step.position, -1), is_distinct=True)
 

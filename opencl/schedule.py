@@ -121,8 +121,8 @@ class Scheduler:
         """
         core, each_core = self.device.architecture, -(-groups // self.device.cores)
         rounds = math.ceil(math.log(tiling.split, FOLD_RADIX))
-        cost = tiling.cost + (tiling.totals * 4 if rounds else 0)
+        cost = tiling.cost + rounds * tiling.totals * 2 * min(tiling.split, FOLD_RADIX)
         latency = BATCH_CYCLES + INSTRUCTION_CYCLES * cost + WAIT_CYCLES * tiling.waits
-        latency += rounds * (BARRIER_CYCLES + INSTRUCTION_CYCLES * 2 * FOLD_RADIX * tiling.totals)
+        latency += BARRIER_CYCLES * rounds
         waves = -(-each_core * size // max(core.resident_items, size)) * -(-items // size)
         return math.hypot(each_core * items * cost / core.lanes, waves * latency)

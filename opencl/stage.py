@@ -200,12 +200,8 @@ def _combine_parts(kernel: Kernel, fold: Fold, task: Task, totals: Sequence[Vari
         distance = parts * stride
         with kernel.when(task.part < parts):
             item = kernel.let(kernel.item, (0, kernel.group_size - 1 - (radix - 1) * distance))
-            combined = [
-                reduce(
-                    fold.combine, [load(shared, (number, item + step * distance)) for step in range(radix)]
-                )
-                for number in range(len(totals))
-            ]
-            kernel.assign(totals, combined)
+            for number, total in enumerate(totals):
+                others = [load(shared, (number, item + step * distance)) for step in range(1, radix)]
+                kernel.assign([total], [reduce(fold.combine, others, kernel.read(total))])
     # Each round has read only places that the next leaves alone, but the next batch writes them all.
     kernel.barrier("local")

@@ -2,13 +2,10 @@ import pytest
 
 from tests.conftest import backends
 
-if "GpuAcc" not in backends():
-    collect_ignore_glob = [
-        "test_backend.py",
-        "test_graphs.py",
-        "test_operations.py",
-        "test_schedules.py",
-        "test_simulator.py",
-    ]
-
 pytest.register_assert_rewrite("tests.opencl.support")
+
+
+def pytest_ignore_collect(collection_path):
+    """All but the emulation's tests need pyopencl and a device. In CI, `backends` fails without them."""
+    needs_device = collection_path.match("test_*.py") and collection_path.name != "test_soft_float.py"
+    return True if needs_device and "GpuAcc" not in backends() else None

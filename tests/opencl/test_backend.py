@@ -88,6 +88,13 @@ def test_without_pyopencl_the_message_names_the_extra():
     assert output.splitlines()[-1].endswith("install litekiln[opencl]")
 
 
+def test_the_gpu_needs_no_writable_cache_folder(tmp_path):
+    (tmp_path / "file").touch()
+    folders = {"XDG_CACHE_HOME": str(tmp_path / "file/cache"), "POCL_CACHE_DIR": str(tmp_path)}
+    script = "import os; os.environ.pop('PYOPENCL_NO_CACHE', None)" + LOAD
+    assert run_python(script, **folders) == "['GpuAcc', 'CpuRef', 'CpuAcc']\n"
+
+
 def test_the_cpu_loads_no_driver():
     script = (
         "import sys, litekiln.plugin" + LOAD.replace("GpuAcc", "CpuRef") + "print('pyopencl' in sys.modules)"

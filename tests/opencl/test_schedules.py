@@ -55,8 +55,16 @@ def force(monkeypatch):
     return forced
 
 
-@pytest.mark.parametrize("tile", [(1, 1, 1), (2, 4, 2), (4, 8, 1), (1, 4, 16)], ids=str)
-@pytest.mark.parametrize("dtype", [FLOAT32, INT8, UINT8, INT16], ids=str)
+TILES = [(4, 8, 1), (2, 4, 2), (1, 4, 16), (1, 1, 1)]
+TILED_CASES = [
+    pytest.param(tile, dtype, marks=() if row == column else pytest.mark.slow)
+    for (row, tile), (column, dtype) in itertools.product(
+        enumerate(TILES), enumerate([FLOAT32, INT8, UINT8, INT16])
+    )
+]
+
+
+@pytest.mark.parametrize(("tile", "dtype"), TILED_CASES, ids=str)
 def test_contractions(force, tile, dtype):
     force(*tile)
     sketch = Sketch()
@@ -144,9 +152,10 @@ def test_local_memory_keeps_a_chains_intermediates_off_the_bus():
     assert far - near == 13 * 13 * (8 + 4) * 4
 
 
-def test_a_window_over_other_groups_results_waits_for_the_next_launch():
+@pytest.mark.parametrize("shape", [(1, 40, 40, 8), (100, 4, 4, 8)], ids=str)
+def test_a_window_over_other_groups_results_waits_for_the_next_launch(shape):
     sketch = Sketch()
-    first = convolve(sketch, sketch.input((1, 40, 40, 8)), 8, taps=3, groups=8)
+    first = convolve(sketch, sketch.input(shape), 8, taps=3, groups=8)
     assert sketch.finish([convolve(sketch, first, 8, taps=3, groups=8)]).check("discrete").launch_count == 2
 
 
