@@ -67,3 +67,7 @@ def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
 def at_indices(root: Expr, indices: Sequence[Expr]) -> Expr:
     """`root` with each axis replaced by the index at its position."""
     return substitute(root, {part: indices[part.detail] for part in walk(root) if part.op is Op.AXIS})
+
+
+def with_total(epilogue: Expr, value: Expr) -> Expr:
+    return substitute(epilogue, {part: value for part in walk(epilogue) if part.op is Op.TOTAL})

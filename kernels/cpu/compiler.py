@@ -11,25 +11,30 @@ import numpy as np
 from litekiln.graph.tensor import Array
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.cache import Artifact
-from litekiln.kernels.costs import describe
+from litekiln.kernels.costs import bytes_moved, describe, multiplies
 from litekiln.kernels.cpu.convolution import Convolution
 from litekiln.kernels.cpu.dense import schedule_dense
 from litekiln.kernels.cpu.depthwise import schedule_depthwise
 from litekiln.kernels.cpu.halos import schedule_halo
-from litekiln.kernels.cpu.kernel import STATUS, Argument, Task, Workshop
+from litekiln.kernels.cpu.kernel import DOUBT, SCRATCH, STATUS, Argument, Task, Workshop
 from litekiln.kernels.cpu.layout import CACHE_LINE, SLACK_BYTES, Planes, round_up
 from litekiln.kernels.cpu.maps import schedule_map
 from litekiln.kernels.cpu.memory import Memory
-from litekiln.kernels.cpu.operands import is_depthwise, reshape_contracts, stage_operands
-from litekiln.kernels.cpu.program import Base
+from litekiln.kernels.cpu.operands import is_depthwise
+from litekiln.kernels.cpu.patches import schedule_winograd
+from litekiln.kernels.cpu.program import DOUBT_OFFSET, Base
 from litekiln.kernels.cpu.reductions import schedule_reduce
+from litekiln.kernels.cpu.reshaping import reshape_contracts
 from litekiln.kernels.cpu.scatters import schedule_scatter
+from litekiln.kernels.cpu.staging import isolate_halos, stage_operands
 from litekiln.kernels.cpu.targets import Target
+from litekiln.kernels.cpu.winograd import choose_winograd
 from litekiln.kernels.native.jit import compile_object
 from litekiln.kernels.passes.loops import Repeat
 from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, Pass, run_passes
 from litekiln.kernels.passes.plan import Plan, make_plan, place_in_arena
 from litekiln.kernels.primitives import Computation, Contract, Map, Primitive, Reduce, Scatter
+from litekiln.kernels.traversal import walk
 
 _CYCLES_PER_THREAD = 4000  # handing out less work than this costs more than it saves
 
@@ -39,6 +44,7 @@ class Scheduled:
     plan: Plan
     workshop: Workshop
     tasks: list[list[Task]]  # of each of the plan's steps
+    retries: dict[Primitive, list[Task]]  # what to run after a step that raises DOUBT
 
 
 def schedule(computation: Computation, target: Target) -> Scheduled:
@@ -48,13 +54,16 @@ def schedule(computation: Computation, target: Target) -> Scheduled:
         *FUSE,
         partial(stage_operands, target),
         *FUSE,
+        isolate_halos,
     )
     plan = make_plan(run_passes(computation, passes))
-    workshop = Workshop(target, Memory(plan, target))
-    return Scheduled(plan, workshop, [_tasks_for(workshop, step) for step in plan.steps])
+    scheduled = Scheduled(plan, Workshop(target, Memory(plan, target)), [], {})
+    scheduled.tasks.extend(_tasks_for(scheduled, step) for step in plan.steps)
+    return scheduled
 
 
-def _tasks_for(workshop: Workshop, step: Primitive) -> list[Task]:
+def _tasks_for(scheduled: Scheduled, step: Primitive) -> list[Task]:
+    workshop = scheduled.workshop
     if isinstance(step, Repeat):
         return []
     if isinstance(step, Scatter):
@@ -66,39 +75,65 @@ def _tasks_for(workshop: Workshop, step: Primitive) -> list[Task]:
     if isinstance(step, Reduce):
         return halo + schedule_reduce(workshop, step)
     assert isinstance(step, Contract)
-    return halo + (schedule_depthwise if is_depthwise(step) else schedule_dense)(Convolution(workshop, step))
+    return halo + _contract_tasks(scheduled, Convolution(workshop, step))
+
+
+def _contract_tasks(scheduled: Scheduled, convolution: Convolution) -> list[Task]:
+    if is_depthwise(convolution.contract):
+        return schedule_depthwise(convolution)
+    method = choose_winograd(convolution)
+    if method is None:
+        return schedule_dense(convolution)
+    scheduled.retries[convolution.contract] = schedule_dense(convolution, is_rarely_run=True)
+    return [schedule_winograd(convolution, method)]
 
 
 def compile_computation(computation: Computation, target: Target) -> Artifact:
     """What `CpuProgram` loads. The blobs are the code, the shape-dependent tables, and the weights."""
     scheduled = schedule(computation, target)
-    places = _Places(scheduled)
-    steps = [
-        _step_record(step, tasks, places, target)
-        for step, tasks in zip(scheduled.plan.steps, scheduled.tasks, strict=True)
-    ]
-    code = np.frombuffer(compile_object(scheduled.workshop.module, target.processor), np.uint8)
-    metadata = {"steps": steps, "arena_bytes": places.arena_bytes, "messages": scheduled.workshop.messages}
+    places, workshop = _Places(scheduled), scheduled.workshop
+    metadata = {
+        "steps": _step_records(scheduled, places),
+        "arena_bytes": places.arena_bytes,
+        "scratch_bytes": workshop.scratch_bytes,
+        "messages": workshop.messages,
+    }
+    code = np.frombuffer(compile_object(workshop.module, target.processor), np.uint8)
     return Artifact(metadata, [code, places.pools[Base.TABLES].joined(), places.pools[Base.WEIGHTS].joined()])
 
 
-def _step_record(step: Primitive, tasks: list[Task], places: _Places, target: Target) -> dict[str, Any]:
-    if isinstance(step, Repeat):
-        return {"loop": [places.of(places.memory.storage(step.counter))[1], step.count, step.length]}
-    workload = describe(step)
-    cycles = (
-        workload.multiplies / target.lanes / (2 if step.writes[0].dtype.is_float else 4)
-        + workload.bytes_moved / target.lanes
+def _step_records(scheduled: Scheduled, places: _Places) -> list[dict[str, Any]]:
+    records: list[dict[str, Any]] = []
+    starts = []
+    for step, tasks in zip(scheduled.plan.steps, scheduled.tasks, strict=True):
+        starts.append(len(records))
+        if isinstance(step, Repeat):
+            counter = places.of(places.memory.storage(step.counter))[1]
+            records.append({"loop": [counter, step.count, starts[-1] - starts[-1 - step.length]]})
+            continue
+        parts = _threads_worth(step, scheduled.workshop.target)
+        records.append(_task_record(tasks, parts, places) | {"workload": astuple(describe(step))})
+        if step in scheduled.retries:
+            records.append(_task_record(scheduled.retries[step], parts, places))
+    return records
+
+
+def _threads_worth(step: Primitive, target: Target) -> int:
+    products_a_cycle = target.lanes * (2 if step.writes[0].dtype.is_float else 4)
+    operations = step.writes[0].size * len(walk(*step.expressions)) / (3 * target.lanes)
+    return int(
+        (multiplies(step) / products_a_cycle + bytes_moved(step) / target.lanes + operations)
+        / _CYCLES_PER_THREAD
     )
+
+
+def _task_record(tasks: list[Task], parts: int, places: _Places) -> dict[str, Any]:
     return {
         "tasks": [
             [task.kernel, task.items.start, task.items.stop, task.total, list(map(places.of, task.arguments))]
             for task in tasks
         ],
-        "parts": max(
-            min(int(cycles / _CYCLES_PER_THREAD), max((task.total for task in tasks), default=1)), 1
-        ),
-        "workload": astuple(workload),
+        "parts": max(min(parts, max((task.total for task in tasks), default=1)), 1),
     }
 
 
@@ -137,7 +172,11 @@ class _Places:
             self.memory.storage(home): (Base.ARENA, SLACK_BYTES + offset) for home, offset in offsets.items()
         }
         self._known |= {storage: (Base.TENSOR, position) for storage, position in self.memory.tensors.items()}
-        self._known[STATUS] = Base.STATUS, 0
+        self._known |= {
+            STATUS: (Base.FLAGS, 0),
+            DOUBT: (Base.FLAGS, DOUBT_OFFSET),
+            SCRATCH: (Base.SCRATCH, 0),
+        }
 
     def of(self, argument: Argument) -> tuple[Base, int]:
         if not isinstance(argument, Buffer):

@@ -65,6 +65,16 @@ class Convolution:
         return self.dot.inputs.size
 
     @property
+    def pixel_bytes(self) -> int:
+        """Between the inputs of neighbouring outputs."""
+        return self.contract.window.stride[1] * self.source.block * self.element_bytes
+
+    @property
+    def vector_pitch(self) -> int:
+        """Elements from one vector of a pixel's input channels to the next."""
+        return self.source.plane_pitch if self.source.block == self.lanes else self.lanes
+
+    @property
     def origin(self) -> int:
         """The element under the first output's first tap."""
         top, left = self.contract.window.before

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.cpu import packing
 from litekiln.kernels.cpu.convolution import Convolution, Corner, Finisher, Sum, Variant
-from litekiln.kernels.cpu.instructions import dot_product, unit_type
 from litekiln.kernels.cpu.kernel import Kernel, Task, stored_type
 from litekiln.kernels.cpu.nest import Loop, Strides
+from litekiln.kernels.cpu.tile import TileStep
 from litekiln.kernels.cpu.tiling import Tile, choose_tile, pieces, registers_for
-from litekiln.kernels.native.function import Function, Index, as_value
-from litekiln.kernels.native.values import I32, I64, VOID, Type, Value, literal
+from litekiln.kernels.native.function import Index, as_value
+from litekiln.kernels.native.values import I32, I64, VOID, Value, literal
 
 _NEGLIGIBLE_EPILOGUE_UNITS = 24
 _PREFETCHED_BYTES = 8192  # smaller weights stay in the cache between inferences
@@ -36,11 +36,11 @@ class Schedule:
     start: Buffer
 
 
-def schedule_dense(convolution: Convolution) -> list[Task]:
+def schedule_dense(convolution: Convolution, is_rarely_run: bool = False) -> list[Task]:
     is_flat = _is_flat(convolution)
     rows, width = _rows(convolution, is_flat)
     units = packing.find_units(convolution)
-    tile = choose_tile(convolution, width, len(units.offsets))
+    tile = Tile(min(width, 4), 1) if is_rarely_run else choose_tile(convolution, width, len(units.offsets))
     groups, pattern = _steps(convolution, tile)
     per_group = convolution.plane_count // len(groups)
     tiles = [
@@ -128,8 +128,19 @@ class _DenseKernel:
             kernel.pointer, (schedule.packed.table, schedule.packed.weights, schedule.start)
         )
         self._finisher = Finisher(convolution, kernel, variant)
-        self._pixel_bytes = (
-            convolution.contract.window.stride[1] * convolution.source.block * convolution.element_bytes
+        packed, units = (
+            schedule.packed,
+            tuple(distance * convolution.element_bytes for distance in schedule.pattern),
+        )
+        unit_bytes = packed.unit_bytes or variant.planes * packed.plane_bytes
+        self._step = TileStep(
+            kernel.target,
+            convolution.dot,
+            variant.planes,
+            units,
+            convolution.pixel_bytes,
+            unit_bytes,
+            packed.plane_bytes,
         )
 
     def emit(self, tiles: range, tile_count: int) -> Task:
@@ -186,7 +197,7 @@ class _DenseKernel:
                 convolution.origin * size,
                 (corner.batch, source.image_pitch * size),
                 (corner.y, row_bytes),
-                (corner.x, self._pixel_bytes),
+                (corner.x, convolution.pixel_bytes),
             ),
         )
         weights = code.offset(
@@ -198,8 +209,10 @@ class _DenseKernel:
             code.offset(self._start, corner.plane, vector_bytes),
         )
         sums = [code.load_fixed(kind, start, plane * vector_bytes) for plane in range(planes)] * pixels
-        unit_bytes = packed.unit_bytes or planes * packed.plane_bytes
-        step_bytes, steps = unit_bytes * len(self._schedule.pattern), self._field(record, packing.STEP_COUNT)
+        step_bytes, steps = (
+            self._step.unit_bytes * len(self._step.units),
+            self._field(record, packing.STEP_COUNT),
+        )
         offsets = code.offset(record, 4 * packing.HEADER_FIELDS)
         with (
             self._prefetching(code.offset(weights, steps, step_bytes), steps, step_bytes, turn) as prefetch,
@@ -207,7 +220,7 @@ class _DenseKernel:
         ):
             prefetch(step.index)
             here = code.offset(inputs, self._field(offsets, step.index))
-            self._step(step.carried, here, code.offset(weights, step.index, step_bytes), unit_bytes)
+            self._step.emit(code, step.carried, here, code.offset(weights, step.index, step_bytes))
         return step.carried
 
     @contextmanager
@@ -230,32 +243,6 @@ class _DenseKernel:
         hints = [literal(I32, hint) for hint in (0, 2, 1)]  # to read, into the second level, as data
         yield lambda step: code.call("llvm.prefetch.p0", VOID, code.offset(ahead, step, pace), *hints)
 
-    def _step(self, sums: list[Value], inputs: Value, weights: Value, unit_bytes: int) -> None:
-        code, convolution, planes = self._code, self._convolution, self._variant.planes
-        target, dot, pattern = convolution.target, convolution.dot, self._schedule.pattern
-        work = [
-            (distance * convolution.element_bytes + pixel * self._pixel_bytes, unit, pixel)
-            for unit, distance in enumerate(pattern)
-            for pixel in range(len(sums) // planes)
-        ]
-        offsets = {offset for offset, _, _ in work}
-        is_shared = len(offsets) < len(work) and not target.is_neon  # then finish with each input at once
-        input_reader = _Reader(code, inputs, offsets, unit_type(dot), target.is_neon)
-        places = [
-            unit * unit_bytes + plane * self._schedule.packed.plane_bytes
-            for unit in range(len(pattern))
-            for plane in range(planes)
-        ]
-        weight_reader = _Reader(code, weights, set(places), unit_type(dot), target.is_neon)
-        for offset, unit, pixel in sorted(work) if is_shared else work:
-            vectors = [
-                weight_reader.run(place, target.lanes)
-                for place in places[unit * planes : (unit + 1) * planes]
-            ]
-            repeated = input_reader.repeated(offset, target.lanes)
-            for cell, vector in enumerate(vectors, pixel * planes):
-                sums[cell] = dot_product(code, target, dot, sums[cell], repeated, vector)
-
     def _in_memory_order(self, sums: list[Value], pixels: int) -> list[list[Sum]]:
         planes = self._variant.planes
         cells = [
@@ -265,30 +252,3 @@ class _DenseKernel:
         if self._kernel.memory.is_blocked(self._convolution.contract.output) and pixels > 2:
             return [cells[plane::planes] for plane in range(planes)]
         return [cells]
-
-
-class _Reader:
-    """Loads units. On NEON one register holds several, and an instruction picks the one that it needs."""
-
-    def __init__(self, code: Function, pointer: Value, offsets: set[int], unit: Type, by_lane: bool) -> None:
-        self._code, self._pointer, self._unit, self._size = code, pointer, unit, unit.bits // 8
-        sharers = Counter(offset // 16 for offset in offsets if by_lane and offset % self._size == 0)
-        self._in_registers = {
-            offset for offset in offsets if sharers[offset // 16] > 1 and offset % self._size == 0
-        }
-
-    def _from_register(self, offset: int, lanes: list[int]) -> Value:
-        register = self._code.load_fixed(
-            self._unit.vector(16 // self._size), self._pointer, offset // 16 * 16
-        )
-        return self._code.shuffle(register, [offset % 16 // self._size + lane for lane in lanes])
-
-    def repeated(self, offset: int, lanes: int) -> Value:
-        if offset in self._in_registers:
-            return self._from_register(offset, [0] * lanes)
-        return self._code.splat(self._code.load_fixed(self._unit, self._pointer, offset), lanes)
-
-    def run(self, offset: int, lanes: int) -> Value:
-        if offset in self._in_registers:
-            return self._from_register(offset, list(range(lanes)))
-        return self._code.load_fixed(self._unit.vector(lanes), self._pointer, offset)

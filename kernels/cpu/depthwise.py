@@ -135,20 +135,17 @@ class _DepthwiseKernel:
             convolution.contract.window.stride,
             convolution.element_bytes,
         )
-        plane_pitch = source.plane_pitch if source.block == convolution.lanes else convolution.lanes
         row = code.linear(
             convolution.origin,
             (batch, source.image_pitch),
-            (plane, plane_pitch),
+            (plane, convolution.vector_pitch),
             (y, stride[0] * source.row_pitch),
         )
         inputs, done = code.offset(self._input, code.linear(0, (row, size))), 0
         for pixels, count in pieces(convolution.width, self._pixels):
             with code.loop(0, count) as loop:
                 corner = Corner(batch, y, code.linear(done, (loop.index, pixels)), plane)
-                self._tile(
-                    code.offset(inputs, corner.x, stride[1] * source.block * size), weights, corner, pixels
-                )
+                self._tile(code.offset(inputs, corner.x, convolution.pixel_bytes), weights, corner, pixels)
             done += pixels * count
 
     def _tile(self, inputs: Value, weights: Value, corner: Corner, pixels: int) -> None:

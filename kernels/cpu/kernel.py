@@ -15,12 +15,14 @@ from litekiln.kernels.native.values import F16, F32, F64, I1, I64, POINTER, VOID
 from litekiln.kernels.traversal import buffers_read
 
 STATUS = Buffer((1,), DType.INT32)  # where a failed check leaves its number
+DOUBT = Buffer((1,), DType.INT32)  # set by a shortcut that wants its step done again the long way
+SCRATCH = Buffer((1,), DType.UINT8)  # working memory, of which each thread has its own part
 Argument = Buffer | int  # a storage's address, or a number
 
 
 @dataclass(frozen=True)
 class Task:
-    """`kernel(arguments, begin, end)` does items begin..end. Threads share out range(total)."""
+    """`kernel(arguments, begin, end, thread)` does items begin..end. Threads share out range(total)."""
 
     kernel: str
     arguments: tuple[Argument, ...]
@@ -36,6 +38,7 @@ class Workshop:
     memory: Memory
     module: Module = field(default_factory=Module)
     weights: set[Buffer] = field(default_factory=set)  # the constants that are packed weights
+    scratch_bytes: int = 0  # for each thread
     messages: list[str] = field(default_factory=list)  # of checks; a status is a position here, plus one
 
     def status_for(self, message: str) -> int:
@@ -49,8 +52,8 @@ class Kernel:
 
     def __init__(self, workshop: Workshop) -> None:
         self.workshop, self.target, self.memory = workshop, workshop.target, workshop.memory
-        self.code = Function(VOID, [POINTER, I64, I64])
-        self._table, self.begin, self.end = self.code.parameters
+        self.code = Function(VOID, [POINTER, I64, I64, I64])
+        self._table, self.begin, self.end, self._thread = self.code.parameters
         self.arguments: list[Argument] = []
         self._pointers: dict[Buffer, Value] = {}
 
@@ -61,6 +64,10 @@ class Kernel:
         if storage not in self._pointers:
             self._pointers[storage] = self._argument(storage, POINTER)
         return self._pointers[storage]
+
+    def scratch(self, byte_count: int) -> Value:
+        self.workshop.scratch_bytes = max(self.workshop.scratch_bytes, byte_count)
+        return self.code.offset(self.pointer(SCRATCH), self._thread, byte_count)
 
     def prepare_for(self, roots: Iterable[Expr]) -> None:
         for root in roots:

@@ -12,6 +12,7 @@ from litekiln.kernels.cpu.lanes import Lanes, in_groups
 from litekiln.kernels.cpu.layout import round_up
 from litekiln.kernels.cpu.nest import Loop, Nest, Strides, extent_of, remove_divisions, settle_tests
 from litekiln.kernels.cpu.stores import Store, is_plain_copy
+from litekiln.kernels.cpu.transposes import Transposition
 from litekiln.kernels.cpu.vectors import Vectors
 from litekiln.kernels.expression import INT32, USES_CHECK, Expr, axes, constant
 from litekiln.kernels.primitives import Map
@@ -73,6 +74,8 @@ def _map_box(workshop: Workshop, storage: Buffer, box: Nest) -> Task:
     loops = strides.merged(box.outer)
     vectors = Vectors(kernel, _lane_count(workshop, storage.dtype, value, strides, loops))
     store = Store(vectors, storage, address, value)
+    if transposition := Transposition.find(value, loops, strides, vectors.lanes):
+        return kernel.finish("transpose", transposition.emit(kernel, vectors, store))
     total, groups = in_groups(
         kernel, Lanes.plan(loops, strides, strides.addresses[0], vectors.lanes), unroll_for(store, value)
     )

@@ -22,6 +22,8 @@ from litekiln.kernels.native.jit import Library, cached_library
 
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
 
+DOUBT_OFFSET = 4
+
 
 class Base(IntEnum):
     """What an argument's offset counts from."""
@@ -30,8 +32,9 @@ class Base(IntEnum):
     ARENA = 1
     TABLES = 2
     WEIGHTS = 3
-    STATUS = 4
-    TENSOR = 5  # the offset is a position among the caller's tensors
+    FLAGS = 4  # the status, and then the doubt
+    SCRATCH = 5
+    TENSOR = 6  # the offset is a position among the caller's tensors
 
 
 def _pages(byte_count: int) -> Array:
@@ -71,13 +74,18 @@ class CpuProgram(Program):
     def __init__(self, artifact: Artifact, runtime: Runtime) -> None:
         steps, (code, tables, weights) = artifact.metadata["steps"], artifact.blobs
         self._artifact, self._library = artifact, Library(code.tobytes())
-        self.arena, self._status = _pages(artifact.metadata["arena_bytes"]), np.zeros(1, np.int32)
+        self.arena, self._flags = _pages(artifact.metadata["arena_bytes"]), np.zeros(2, np.int32)
+        self._scratch = _pages(MOST_THREADS * artifact.metadata["scratch_bytes"] + 1)
         self.arena_bytes, self.constant_bytes = self.arena.nbytes, tables.nbytes + weights.nbytes
         self.workloads = [
             Workload(name, tuple(origin), *costs)
             for name, origin, *costs in (step["workload"] for step in steps if "workload" in step)
         ]
-        self._bases = [0, *(array.ctypes.data for array in (self.arena, tables, weights, self._status)), 0]
+        self._bases = [
+            0,
+            *(array.ctypes.data for array in (self.arena, tables, weights, self._flags, self._scratch)),
+            0,
+        ]
         self._header = self._lay_out(steps, runtime)
         self.entry = Entry(runtime.function, self._header.ctypes.data)
         self._function = _ENTRY(runtime.function)
@@ -105,9 +113,10 @@ class CpuProgram(Program):
         for step in steps:
             if "loop" in step:
                 counter, rounds, length = step["loop"]
-                records.append((0, 0, 0, self._bases[Base.ARENA] + counter, rounds, length))
+                records.append((0, 0, 0, 0, self._bases[Base.ARENA] + counter, rounds, length))
             else:
-                records.append((position, len(step["tasks"]), step["parts"], 0, 0, 0))
+                trigger = 0 if "workload" in step else self._bases[Base.FLAGS] + DOUBT_OFFSET
+                records.append((position, len(step["tasks"]), step["parts"], trigger, 0, 0, 0))
                 position += Call.SIZE * len(step["tasks"])
         self._steps = _records(records, Step.SIZE)
         header = (
@@ -115,7 +124,7 @@ class CpuProgram(Program):
             len(steps),
             self._patches.ctypes.data,
             len(patches),
-            self._bases[Base.STATUS],
+            self._bases[Base.FLAGS],
             runtime.pool.ctypes.data,
             0,
         )

@@ -67,7 +67,7 @@ def _run_part() -> Function:
         kernel, arguments = (code.load(POINTER, call, field) for field in (Call.KERNEL, Call.ARGUMENTS))
         begin, end, total = (code.load(I64, call, field) for field in (Call.BEGIN, Call.END, Call.TOTAL))
         with code.when(code.compare("eq", parts, 1)):
-            code.call(kernel, VOID, arguments, begin, end)
+            code.call(kernel, VOID, arguments, begin, end, part)
         with code.when(code.compare("ne", parts, 1)):
             first, stop = (
                 code.binary("udiv", code.binary("mul", total, share), parts)
@@ -75,7 +75,7 @@ def _run_part() -> Function:
             )
             first, stop = code.generic("smax", first, begin), code.generic("smin", stop, end)
             with code.when(code.compare("slt", first, stop)):
-                code.call(kernel, VOID, arguments, first, stop)
+                code.call(kernel, VOID, arguments, first, stop, part)
     return code
 
 
@@ -201,6 +201,7 @@ def _run_steps(code: Function, header: Value, pool: Value, threads: Value) -> No
         code.store(code.binary("add", number, 1), position)
         step = code.offset(steps, number, Step.SIZE)
         parts = code.generic("smin", threads, code.load(I64, step, Step.MOST_PARTS))
+        parts = code.select(_is_wanted(code, step), parts, _ZERO)
         _add_time(code, profile, number, "sub")
         with code.when(code.compare("eq", parts, 1)):
             code.call("litekiln_run_part", VOID, step, _ZERO, _ONE)
@@ -213,6 +214,16 @@ def _run_steps(code: Function, header: Value, pool: Value, threads: Value) -> No
             code.store(rounds, counter)
             with code.when(code.compare("slt", code.resize(rounds, I64), code.load(I64, step, Step.ROUNDS))):
                 code.store(code.binary("sub", number, code.load(I64, step, Step.BODY_STEPS)), position)
+
+
+def _is_wanted(code: Function, step: Value) -> Value:
+    """A step with a trigger runs only if that is set, and clears it."""
+    trigger, is_wanted = code.load(POINTER, step, Step.TRIGGER), code.stack(4)
+    code.store(literal(I32, 1), is_wanted)
+    with code.when(code.compare("ne", trigger, zero(POINTER))):
+        code.store(code.load(I32, trigger), is_wanted)
+        code.store(literal(I32, 0), trigger)
+    return code.compare("ne", code.load(I32, is_wanted), 0)
 
 
 def _add_time(code: Function, profile: Value, number: Value, opcode: str) -> None:

@@ -26,14 +26,16 @@ def schedule_scatter(workshop: Workshop, step: Scatter) -> list[Task]:
     if step.accumulates:
         old = load(storage, [address])
         value = cast(old | value if value.dtype is BOOL else old + value, storage.dtype)
-        kernel.code.reads_what_it_writes = True
     kernel.pointer(storage)
     kernel.prepare_for([is_inside, address, value])
     strides, vectors = Strides(address, [is_inside, value]), Vectors(kernel, workshop.target.lanes)
     loops = strides.merged(Nest.over([], axes(step.extents)).outer)
     is_run = bool(loops) and _is_run(loops[-1], strides, is_inside)
     store = Store(vectors, storage, address, value)
-    with nested_loops(kernel.code, loops[:-1] if is_run else loops, {}, []) as positions:
+    with (
+        kernel.code.rereading(),
+        nested_loops(kernel.code, loops[:-1] if is_run else loops, {}, []) as positions,
+    ):
         point = Point(positions, 1)
         with kernel.code.when(vectors.value(is_inside, point)):
             if is_run:

@@ -38,6 +38,7 @@ class Step(Record):
     TASKS = auto()
     TASK_COUNT = auto()
     MOST_PARTS = auto()  # how many threads it is worth
+    TRIGGER = auto()  # the address of a flag without which the step is skipped, or zero
     COUNTER = auto()  # its address, or zero
     ROUNDS = auto()
     BODY_STEPS = auto()

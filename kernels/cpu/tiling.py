@@ -38,11 +38,8 @@ def registers_for(convolution: Convolution, tile: Tile, span: int = 1) -> int:
     target, dot = convolution.target, convolution.dot
     sums = tile.pixels * tile.planes
     if target.is_neon:  # the inputs stay in registers, and are multiplied lane by lane
-        pixel_bytes = (
-            convolution.contract.window.stride[1] * convolution.source.block * convolution.element_bytes
-        )
         weights = -(-tile.planes * dot.depth * dot.weights.size // 4)
-        return sums + weights + -(-tile.pixels * min(pixel_bytes, 16) // 16) + 1
+        return sums + weights + -(-tile.pixels * min(convolution.pixel_bytes, 16) // 16) + 1
     is_two_instructions = not (dot.accumulates or (dot.inputs.is_float and target.has_fused_multiply_add))
     return sums + (tile.planes * span if tile.pixels > 1 else 1) + 1 + is_two_instructions
 

@@ -18,7 +18,7 @@ from litekiln.kernels.cpu.memory import is_table
 from litekiln.kernels.evaluate import evaluate
 from litekiln.kernels.expression import USES_AXES, Expr, Terms, linear_form
 from litekiln.kernels.native.function import Index
-from litekiln.kernels.native.values import F32, I1, I8, I32, I64, Value, integer, literal, literal_vector
+from litekiln.kernels.native.values import F32, I8, I32, I64, Value, integer, literal, literal_vector
 from litekiln.kernels.operations import Op
 from litekiln.kernels.traversal import walk
 
@@ -38,12 +38,14 @@ class Point:
     positions: Mapping[Expr, Position]
     count: int  # of live lanes
     values: dict[Expr, Value] = field(default_factory=dict)  # given, or emitted so far
+    stored: dict[Expr, Value] = field(default_factory=dict)  # loads that are done, not yet widened
 
     def position(self, axis: Expr) -> Position:
         return self.positions.get(axis, _ORIGIN)
 
 
 _ORIGIN = Position()
+_COSTLY_WIDE_OPERATIONS = 10
 
 
 class Vectors:
@@ -52,6 +54,7 @@ class Vectors:
     def __init__(self, kernel: Kernel, lanes: int) -> None:
         self.kernel, self.code, self.lanes = kernel, kernel.code, lanes
         self._forms: dict[Expr, tuple[Terms, int]] = {}
+        self._costly: dict[Expr, bool] = {}
         self._orders: dict[Expr, list[Expr]] = {}
 
     def vector(self, root: Expr, point: Point) -> Value:
@@ -71,7 +74,7 @@ class Vectors:
             every, needed = walk(root), {root}
             for part in reversed(every):
                 if part in needed and part.op is not Op.LOAD:
-                    needed.update(part.args)
+                    needed.update(part.args[::2] if self._is_costly_choice(part) else part.args)
             self._orders[root] = [part for part in every if part in needed]
         return self._orders[root]
 
@@ -82,6 +85,8 @@ class Vectors:
             return self._axis(point.position(part))
         if part.op is Op.LOAD:
             return self._widened(self.load(part, point), part.detail.dtype)
+        if self._is_costly_choice(part):
+            return self._choose_lazily(part, point)
         args = [point.values[arg] for arg in part.args]
         if part.op is Op.CHECK:
             self._check(args[0], part.detail, point.count)
@@ -89,6 +94,32 @@ class Vectors:
         if any(arg.type.lanes for arg in args):
             args = [self.code.splat(arg, self.lanes) for arg in args]
         return emit_operation(self.kernel, part, args)
+
+    def _is_costly_choice(self, part: Expr) -> bool:
+        """A select whose first side is a slow path, such as that for the sine of a huge angle."""
+        if part.op is Op.SELECT and part not in self._costly:
+            own = walk(part.args[1], known=set(walk(*part.args[::2])))
+            self._costly[part] = (
+                sum(item.dtype.size == 8 and item.op is not Op.LOAD for item in own)
+                >= _COSTLY_WIDE_OPERATIONS
+                and not part.uses & USES_CHECK
+            )
+        return self._costly.get(part, False)
+
+    def _choose_lazily(self, part: Expr, point: Point) -> Value:
+        code, condition, usual = self.code, point.values[part.args[0]], point.values[part.args[2]]
+        lanes = (
+            self.lanes if point.count > 1 or any(value.type.lanes for value in point.values.values()) else 0
+        )
+        usual = code.splat(usual, lanes)
+        slot = code.stack(8 * self.lanes)
+        code.store(usual, slot)
+        with code.when(code.any(condition)):
+            rare = self.value(
+                part.args[1], Point(point.positions, point.count, dict(point.values), point.stored)
+            )
+            code.store(code.select(condition, code.splat(rare, lanes), usual), slot)
+        return code.load(usual.type, slot)
 
     def _axis(self, position: Position) -> Value:
         code, (base, offset, pattern) = self.code, position
@@ -107,9 +138,8 @@ class Vectors:
         code = self.code
         failed = code.binary("xor", condition, True)
         if condition.type.lanes:
-            live = code.binary("and", failed, lane_mask(count, self.lanes))
-            failed = code.intrinsic(f"vector.reduce.or.{live.type.suffix}", I1, live)
-        with code.when(failed):
+            failed = code.binary("and", failed, lane_mask(count, self.lanes))
+        with code.when(code.any(failed)):
             code.store(literal(I32, self.kernel.workshop.status_for(message)), self.kernel.pointer(STATUS))
 
     def _widened(self, value: Value, dtype: DType) -> Value:
@@ -134,6 +164,8 @@ class Vectors:
 
     def load(self, read: Expr, point: Point) -> Value:
         """The elements as they are stored."""
+        if read in point.stored:
+            return point.stored[read]
         storage, kernel = read.detail, self.kernel
         scalar, may_overrun = stored_type(storage.dtype), storage not in kernel.memory.tensors
         place, scattered = self.locate(storage, read.args[0], point)

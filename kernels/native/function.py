@@ -40,7 +40,6 @@ class Function:
     result: Type
     parameter_types: Sequence[Type]
     declarations: set[str] = field(default_factory=set)
-    reads_what_it_writes: bool = False  # makes `load_fixed` an ordinary load
 
     def __post_init__(self) -> None:
         self.parameters = [Value(kind, f"%p{number}") for number, kind in enumerate(self.parameter_types)]
@@ -48,6 +47,7 @@ class Function:
         self._variables: list[str] = []
         self._known: dict[str, Value] = {}
         self._count = 0
+        self._is_rereading = False
         self._block = "entry"
 
     @property
@@ -155,6 +155,11 @@ class Function:
             return Value(value.type.vector(lanes), f"splat ({value})")
         return self.shuffle(self.insert(poison(value.type.vector(lanes)), value, 0), [0] * lanes)
 
+    def any(self, condition: Value) -> Value:
+        if not condition.type.lanes:
+            return condition
+        return self.intrinsic(f"vector.reduce.or.{condition.type.suffix}", I1, condition)
+
     def insert(self, vector: Value, value: Value, lane: int) -> Value:
         return self._pure(vector.type, f"insertelement {vector}, {value}, i32 {lane}")
 
@@ -177,11 +182,18 @@ class Function:
 
     def load_fixed(self, kind: Type, pointer: Value, offset: Index = 0) -> Value:
         """Load from memory that does not change while the function runs."""
-        if self.reads_what_it_writes:
+        if self._is_rereading:
             return self.load(kind, pointer, offset)
         return self._pure(
             kind, f"load {kind.text}, {self.offset(pointer, offset)}, align 1, !invariant.load !{{}}"
         )
+
+    @contextmanager
+    def rereading(self) -> Iterator[None]:
+        """Inside, `load_fixed` is an ordinary load, for code that reads what the function has stored."""
+        self._is_rereading = True
+        yield
+        self._is_rereading = False
 
     def store(self, value: Value, pointer: Value, offset: Index = 0) -> None:
         self._effect(VOID, f"store {value}, {self.offset(pointer, offset)}, align 1")

@@ -12,7 +12,7 @@ from litekiln.kernels.expression import as_index, axes, linear_form
 from litekiln.kernels.indexing import load_padded
 from litekiln.kernels.operations import Op
 from litekiln.kernels.primitives import Contract, Fold, Map, Primitive, Reduce
-from litekiln.kernels.traversal import at_indices, substitute, walk
+from litekiln.kernels.traversal import at_indices, walk, with_total
 
 LARGEST_UNROLLED_WINDOW = 9
 LARGEST_UNROLLED_EXPRESSION = 200
@@ -68,5 +68,4 @@ def _unrolled(reduction: Reduce) -> Map:
     if not elements or (dtype.is_float and reduction.fold is not Fold.PRODUCT):
         elements.insert(0, reduction.fold.identity(dtype))
     folded = reduce(reduction.fold.combine, elements)
-    totals = {part: folded for part in walk(reduction.epilogue) if part.op is Op.TOTAL}
-    return Map(reduction.output, substitute(reduction.epilogue, totals), origin=reduction.origin)
+    return Map(reduction.output, with_total(reduction.epilogue, folded), origin=reduction.origin)
