@@ -14,6 +14,7 @@ import numpy as np
 
 from litekiln.graph.writer import write_model
 from tests.delegate.random_graphs import guarded_programs, random_sample
+from tests.support import delegated
 
 SECONDS_ALLOWED = 120
 LARGEST_TENSORS = (2_000, 20_000, 20_000, 150_000)  # by seed; the last is past the sizes that tile and thread
@@ -82,6 +83,12 @@ def save(sample, fault, stem):
     np.savez(stem.with_suffix(".npz"), **arrays)
 
 
+def warm_up(backend):
+    """Load the compiler once, for every child to inherit. An OpenCL driver would not survive the fork."""
+    if backend != "GpuAcc":
+        delegated(write_model(random_sample(random.Random(0), 500).standalone()), backend).allocate_tensors()
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.delegate.random_graphs", description=__doc__)
     parser.add_argument("--count", type=int, default=1000)
@@ -96,6 +103,7 @@ def parse_arguments():
 def main():
     arguments, failed, skipped = parse_arguments(), 0, 0
     os.environ["LITEKILN_CACHE_DIR"] = "none"
+    warm_up(arguments.backend)
 
     def find_fault(sample):
         return fault_of(sample, arguments.backend, not arguments.no_guards)
