@@ -59,10 +59,10 @@ static void *callbacks[] = {claim, init, release, prepare, invoke, finish}; /* a
 static const char *find_python(char *path, size_t size) {
   Dl_info self;
   if (getenv("LITEKILN_PYTHON")) return getenv("LITEKILN_PYTHON");
-  char *library = dladdr(callbacks, &self) ? realpath(self.dli_fname, NULL) : NULL, *end = NULL;
+  char resolved[PATH_MAX], *end = NULL;
+  char *library = dladdr(callbacks, &self) ? realpath(self.dli_fname, resolved) : NULL;
   for (char *at = library; at && (at = strstr(at, "/lib/python3")); at++) end = at;
   if (end) snprintf(path, size, "%.*s/bin/python3", (int)(end - library), library);
-  free(library);
   return end && !access(path, X_OK) ? path : "python3";
 }
 

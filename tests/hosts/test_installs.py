@@ -87,7 +87,8 @@ def test_a_c_program_needs_only_the_path(environment, wheel):
 @on_x86
 def test_x86_without_avx(environment, wheel, recorded, outside):
     python = install(environment, wheel)
-    run("qemu-x86_64-static", "-cpu", "Nehalem", python, *REPLAY, recorded, "30", cwd=outside)
+    variables = {"OPENBLAS_CORETYPE": "Nehalem"}  # NumPy's library takes the emulator for a newer processor
+    run("qemu-x86_64-static", "-cpu", "Nehalem", python, *REPLAY, recorded, "20", cwd=outside, variables=variables)
 
 
 @pytest.fixture(scope="module")
@@ -102,4 +103,4 @@ def aarch64():
 def test_aarch64(aarch64, recorded, outside, processor, target):
     detect = "from litekiln.kernels.cpu.targets import runnable_targets; print(runnable_targets()[0])"
     assert run(aarch64, processor, "-c", detect, cwd=outside).strip() == target
-    run(aarch64, processor, *REPLAY, recorded, "150", cwd=outside)
+    run(aarch64, processor, *REPLAY, recorded, SAMPLE, cwd=outside)

@@ -9,7 +9,9 @@ from tests.support.host import oracle
 
 
 def is_loadable(case):
-    """An old runtime refuses a model with an operator version that is newer than it, delegate or none."""
+    """Delegate or none, an old runtime refuses newer operator versions, and has no uint16 inputs."""
+    if "tflite_runtime" in sys.modules and any(array.dtype == "uint16" for array in case.steps[0]):
+        return False
     try:
         oracle(case.model)
     except ValueError:
