@@ -6,14 +6,15 @@ import argparse
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.operator_cases import CASES, float_graph
 from examples.quantization import quantize
-from litekiln.cli.bench import _race
-from litekiln.cli.session import add_delegate_options, delegate_options, infer, load
+from litekiln.analysis.session import Session, Subject
+from litekiln.analysis.timing import race
+from litekiln.cli.flags import add_delegate_options, delegate_options
 from litekiln.graph.errors import ExecutionError
 from litekiln.graph.model import Graph
 from litekiln.graph.tensor import Array, DType
@@ -92,16 +93,14 @@ def _inputs(case: Case) -> list[Array]:
     ]
 
 
-def contenders(case: Case, options: Mapping[str, str]) -> list[Any]:
+def contenders(case: Case, options: Mapping[str, str]) -> list[Session]:
     """Stock TfLite and litekiln, each run once. litekiln must claim the operator."""
-    content, inputs = write_model(case.graph), _inputs(case)
-    interpreters = [
-        load(content, None),
-        load(content, {"disable-tflite-runtime-fallback": "true", **options}),
-    ]
-    for interpreter in interpreters:
-        infer(interpreter, inputs)
-    return interpreters
+    subject = Subject(write_model(case.graph))
+    strict = {"disable-tflite-runtime-fallback": "true", **options}
+    sessions = [Session(subject, None), Session(subject, strict)]
+    for session in sessions:
+        session.infer(_inputs(case))
+    return sessions
 
 
 def main() -> int:
@@ -115,7 +114,8 @@ def main() -> int:
     timings, has_failed = [], False
     for case in cases(arguments.filter):
         try:
-            stock, ours = _race(contenders(case, delegate_options(arguments)), arguments.seconds)
+            sessions = contenders(case, delegate_options(arguments))
+            stock, ours = (timing.median for timing in race(sessions, _inputs(case), arguments.seconds))
             timings.append(Timing(stock / ours, case.label, stock, ours))
         except ExecutionError as error:
             has_failed = True

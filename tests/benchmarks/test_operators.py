@@ -13,7 +13,8 @@ def test_every_builtin_that_does_work_has_a_case():
 
 def test_every_case_runs_in_stock_tflite_and_is_claimed():
     claimed = {
-        case.label: partition_count(contenders(case, {"backends": "CpuRef"})[1]) for case in cases("small")
+        case.label: partition_count(contenders(case, {"backends": "CpuRef"})[1].interpreter)
+        for case in cases("small")
     }
     assert len(claimed) > len(CASES)
     assert [label for label, count in claimed.items() if count != 1] == []
