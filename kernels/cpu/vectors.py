@@ -16,7 +16,7 @@ from litekiln.kernels.cpu.instructions import look_up_bytes
 from litekiln.kernels.cpu.kernel import STATUS, Kernel, register_type, stored_type
 from litekiln.kernels.cpu.memory import is_table
 from litekiln.kernels.evaluate import evaluate
-from litekiln.kernels.expression import USES_AXES, Expr, Terms, linear_form
+from litekiln.kernels.expression import USES_AXES, USES_CHECK, Expr, Terms, linear_form
 from litekiln.kernels.native.function import Index
 from litekiln.kernels.native.values import F32, I8, I32, I64, Value, integer, literal, literal_vector
 from litekiln.kernels.operations import Op
