@@ -68,7 +68,8 @@ class Library:
     """Object files loaded into this process. Their code lives as long as this does."""
 
     def __init__(self, *objects: bytes) -> None:
-        self._engine = llvm.create_mcjit_compiler(_parse(""), _machine(Processor()))
+        # llvmlite's own memory manager keeps code and constants together, as the small code model needs.
+        self._engine = llvm.create_mcjit_compiler(_parse(""), _machine(Processor()), use_lmm=True)
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
