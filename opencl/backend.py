@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -68,14 +69,13 @@ class GpuBackend(Backend):
         return GpuProgram(self.driver, self.device, blueprint, built, self._replay)
 
     def _uncached(self, computation: Computation, device: Device, tuning: Tuning | None = None) -> GpuProgram:
-        return GpuProgram(
-            self.driver, device, *self._build(computation, device, tuning or Tuning()), self._replay
-        )
+        blueprint, built = self._build(computation, device, tuning or Tuning())
+        return GpuProgram(self.driver, device, blueprint, built, self._replay)
 
     def _kernels(self, blueprint: Blueprint, device: Device, binary: bytes = b"") -> cl.Program | None:
-        return (
-            self.driver.build(blueprint.source, device.build_options, binary) if blueprint.launches else None
-        )
+        if not blueprint.launches:
+            return None
+        return self.driver.build(blueprint.source, device.build_options, binary)
 
     def _build(
         self, computation: Computation, device: Device, tuning: Tuning
@@ -105,11 +105,8 @@ class GpuBackend(Backend):
 
         def search() -> Artifact:
             try:
-                found = tune(
-                    computation,
-                    self._tuning_level,
-                    lambda trial: self._uncached(computation, self.device, trial),
-                )
+                build = partial(self._uncached, computation, self.device)
+                found = tune(computation, self._tuning_level, build)
             except ExecutionError as error:  # it is timed on zeros, which a check may refuse
                 _logger.info("a partition stays untuned: %s", error)
                 found = Tuning()

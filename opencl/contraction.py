@@ -47,10 +47,14 @@ from litekiln.opencl.stage import (
 )
 
 MOST_UNROLLED_PRODUCTS = 200
-WEIGHT_BYTE_COST = 1.5  # in instructions: no two work-items of a task's row share a weight
+WEIGHT_BYTE_COST = 1.5  # in instructions: unlike the input, each work-item reads weights of its own
 _EVERY_BYTE = 0x01010101
 
 Tap = tuple[Expr, Expr]
+
+
+def _add_product(value: Expr, weight: Expr, total: Expr) -> Expr:
+    return multiply_add(value, weight, total) if total.dtype.is_float else value * weight + total
 
 
 class ContractStage(Stage):
@@ -155,12 +159,8 @@ class ContractStage(Stage):
         )
         sums = list(sums)
         for position, value in enumerate(inputs):
-            cell, weight = position // self._block, weights[position % len(weights)]
-            sums[cell] = (
-                multiply_add(value, weight, sums[cell])
-                if value.dtype.is_float
-                else value * weight + sums[cell]
-            )
+            cell = position // self._block
+            sums[cell] = _add_product(value, weights[position % len(weights)], sums[cell])
         return sums
 
     def _centred(self, value: Expr, zero: int) -> Expr:
