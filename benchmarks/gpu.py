@@ -46,7 +46,8 @@ ROUNDS = 10
 
 def claimable_part(graph: Graph) -> Computation:
     """All the nodes that can be lowered, as one computation."""
-    lowering, wanted, computed = Lowering(graph), list(graph.outputs), set()
+    lowering, wanted = Lowering(graph), list(graph.outputs)
+    computed: set[int] = set()
     for index, operator in enumerate(graph.operators):
         try:
             lowering.add(index)
@@ -86,7 +87,7 @@ def with_litert(path: Path, like: Sequence[Array]) -> tuple[Infer, bool]:
     """And whether all of it is on the GPU. What LiteRT's accelerator declines runs on the CPU."""
     accelerators = HardwareAccelerator.GPU | HardwareAccelerator.CPU
     options = Options(accelerators, gpu_options=GpuOptions(enforce_f32=True))
-    model = CompiledModel.from_file(str(path), options=options)
+    model: Any = CompiledModel.from_file(str(path), options=options)
     rows = model.get_delegation_metrics()["accelerators"]
     if not any(row["delegated_node_count"] for row in rows if row["hardware_type"] & HardwareAccelerator.GPU):
         raise RuntimeError("its GPU accelerator took no node")
@@ -98,7 +99,7 @@ def with_litert(path: Path, like: Sequence[Array]) -> tuple[Infer, bool]:
         model.run_by_index(0, inputs, outputs)
         return [buffer.read(array.size, array.dtype) for buffer, array in zip(outputs, like, strict=True)]
 
-    return infer, model.is_non_cpu_fully_accelerated()
+    return infer, bool(model.is_non_cpu_fully_accelerated())
 
 
 def sample(detail: dict[str, Any]) -> Array:
