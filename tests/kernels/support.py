@@ -1,0 +1,85 @@
+"""Builds computations, and compares CpuAcc with the NumPy evaluator."""
+
+import numpy as np
+
+from litekiln.graph.tensor import DType
+from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.builder import Builder
+from litekiln.kernels.cache import Cache
+from litekiln.kernels.cpu.backend import CpuBackend
+from litekiln.kernels.expression import load
+from litekiln.kernels.primitives import Computation, Window
+from litekiln.kernels.reference import ReferenceBackend
+from litekiln.kernels.requantize import Requantization, requantize
+
+
+class Sketch(Builder):
+    """A computation together with values for its inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.values = {}
+        self._random = np.random.default_rng(0)
+
+    def array(self, shape, dtype):
+        """Floats are small whole numbers, so that sums in any order are exact."""
+        low, high = (-4, 4) if dtype.is_float else dtype.limits
+        return self._random.integers(low, high, shape, endpoint=True).astype(dtype.numpy)
+
+    def given(self, array):
+        buffer = Buffer(array.shape, DType.of(array))
+        self.values[buffer] = np.ascontiguousarray(array)
+        return buffer
+
+    def input(self, shape, dtype=DType.FLOAT32):
+        return self.given(self.array(shape, dtype))
+
+    def weights(self, shape, dtype=DType.FLOAT32):
+        return Buffer.constant(self.array(shape, dtype))
+
+    def each(self, function, *sources):
+        """An elementwise map."""
+        first = sources[0]
+        return self.map(first.shape, first.dtype, lambda at: function(*(load(one, at) for one in sources)))
+
+    def convolution(self, source, channels=None, size=1, border=0):
+        """Depthwise without `channels`. Integers are scaled to fill their range."""
+        batch, height, width, depth = source.shape
+        weights = self.weights((channels or depth, size, size, depth if channels else 1), source.dtype)
+        shape = (batch, *(extent + 2 * border - size + 1 for extent in (height, width)), channels or depth)
+
+        def epilogue(total, _):
+            if source.dtype.is_float:
+                return total
+            multiplier = 0.007 / (weights.size / shape[3]) ** 0.5
+            return requantize(total, Requantization.of(multiplier, limits=source.dtype.limits))
+
+        return self.contract(
+            shape, source.dtype, source, weights, epilogue, window=Window(before=(border, border))
+        )
+
+    def finish(self, outputs, updates=()):
+        self.computation = Computation(tuple(self.values), tuple(outputs), tuple(self.primitives), updates)
+        return self
+
+    def compile(self, target=None):
+        return CpuBackend(target, Cache(None)).compile(self.computation)
+
+    def outputs(self, program, threads=1):
+        results = [np.zeros(buffer.shape, buffer.dtype.numpy) for buffer in self.computation.outputs]
+        program.run([array.ctypes.data for array in (*self.values.values(), *results)], threads)
+        return results
+
+    def expected(self):
+        return self.outputs(ReferenceBackend().compile(self.computation))
+
+    def checked(self, target=None):
+        """The program, once it has given the evaluator's results."""
+        program = self.compile(target)
+        assert_all_equal(self.outputs(program), self.expected())
+        return program
+
+
+def assert_all_equal(actual, expected):
+    for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        np.testing.assert_array_equal(got, wanted, f"output {position}")
