@@ -105,7 +105,7 @@ def reported(action: str) -> Iterator[None]:
 
 @cache
 def entry_point(name: str) -> int:
-    """The function that pyopencl itself calls: a preloaded debugger's, or else that of its own loader."""
+    """The function that pyopencl itself calls: the process's, such as a debugger's, or its loader's."""
     function = getattr(ctypes.CDLL(None), name, None) or ctypes.CDLL(cl._cl.__file__)[name]
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 

@@ -23,6 +23,8 @@ CALLED = (
     "clEnqueueNDRangeKernel",
     "clFlush",
     "clFinish",
+    "getpid",
+    "memcpy",
 )
 MAP_READ_AND_WRITE = 3
 _WORD = 8
@@ -63,7 +65,9 @@ class _Writer:
 
     def write(self) -> None:
         code = self._code
-        with code.when(code.compare("ne", self._field("process", I32), code.call("getpid", I32))):
+        with code.when(
+            code.compare("ne", self._field("process", I32), code.call(self._field("getpid"), I32))
+        ):
             code.give(literal(I32, FORKED))
         self._give_unless_zero(self._field("failure", I32))
         self._copy("copies_in")
@@ -112,7 +116,8 @@ class _Writer:
             position, offset, size = (code.load(I64, row, column * _WORD) for column in range(3))
             tensor = code.load(POINTER, code.offset(self._tensors, position, _WORD))
             staged = code.offset(self._field("host"), offset)
-            code.call("memcpy", VOID, *((staged, tensor) if table == "copies_in" else (tensor, staged)), size)
+            ends = (staged, tensor) if table == "copies_in" else (tensor, staged)
+            code.call(self._field("memcpy"), VOID, *ends, size)
 
     def _field(self, name: str, kind: Type = POINTER) -> Value:
         return self._code.load(kind, self._state, getattr(State, name).offset)
