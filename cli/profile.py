@@ -60,7 +60,8 @@ def _print_profile(found: Profile, is_sorted: bool) -> None:
     print_line()
     print_line(
         f"{counted(len(found.workloads), 'workload')} in {total * 1e3:.3f} ms: "
-        f"{total / found.latency:.0%} of an unprofiled inference, {found.latency * 1e3:.3f} ms (medians of {found.inferences})"
+        f"{total / found.latency:.0%} of an unprofiled inference, {found.latency * 1e3:.3f} ms "
+        f"(medians of {found.inferences})"
     )
     if found.unclaimed_nodes:
         print_line(f"The rest includes {counted(found.unclaimed_nodes, 'node')} of TfLite's own.")

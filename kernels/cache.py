@@ -16,6 +16,7 @@ import logging
 import mmap
 import os
 import stat
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -148,8 +149,10 @@ def _digest(data: Any) -> str:
 def _source_fingerprint() -> str:
     """Changes with the code generator, so that no version or edit ever meets a stale entry."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
-    for folder, subfolders, names in os.walk(Path(__file__).parents[1], followlinks=True):
-        subfolders[:] = sorted(set(subfolders) - {"__pycache__", "cli", "parsers"})
+    # An editable install leaves the top package in a folder of its own, beside the others.
+    top, others = sys.modules["litekiln"].__path__[0], Path(__file__).parents[1]
+    roots = [os.path.join(top, "operators"), *(others / name for name in ("graph", "kernels", "opencl"))]
+    for folder, _, names in sorted([next(os.walk(top)), *(row for root in roots for row in os.walk(root))]):
         for name in sorted(names):
             if name.endswith(".py"):
                 with contextlib.suppress(OSError), open(os.path.join(folder, name), "rb") as file:

@@ -64,6 +64,9 @@ class Comparison:
         self.differences = self._against(session.infer(inputs), self._expected)
         self.agrees = all(each.agrees for each in self.differences)
         self.claimed = sum(len(claim.nodes) for claim in session.observation.claims)
+        # XNNPACK folds a constant into its readers, and does not write it even if it is an output.
+        claim = session.claims.get(subject.entry.subgraph)
+        self._unwritten = {ABSENT, *(claim.static if claim and self.peer == STOCK else ())}
 
     def outputs(self) -> list[OutputComparison]:
         stock: Sequence[Difference | None] = [None] * len(self._expected)
@@ -103,7 +106,9 @@ class Comparison:
         """Compare these tensors, as the outputs of a model that has only the first `count` nodes."""
         subject, graph = self._subject, self._subject.graph
         unreadable = (DType.RESOURCE, DType.OTHER)
-        outputs = [i for i in tensors if i != ABSENT and graph.tensors[i].info.dtype not in unreadable]
+        outputs = [
+            i for i in tensors if i not in self._unwritten and graph.tensors[i].info.dtype not in unreadable
+        ]
         if not outputs:
             return {}
         subgraphs = list(subject.model.subgraphs)

@@ -10,6 +10,7 @@ import numpy as np
 from litekiln.graph.tensor import Array
 
 FLOAT_TOLERANCE = 1e-4  # of a tensor's largest value
+_NEGLIGIBLE = 1e-7  # far down a logistic's tail, rounding in the logits changes the leading digits
 
 
 @dataclass(frozen=True)
@@ -41,5 +42,4 @@ def difference(got: Array, want: Array, tolerance: float = FLOAT_TOLERANCE) -> D
     if not is_float:
         return Difference(count, want.size, largest, agrees=not count)
     scale = float(np.abs(want[np.isfinite(want)]).max(initial=0))
-    denormal = float(np.finfo(np.float32).tiny)  # TfLite may flush these to zero
-    return Difference(count, want.size, largest, agrees=largest <= tolerance * scale + denormal)
+    return Difference(count, want.size, largest, agrees=largest <= tolerance * scale + _NEGLIGIBLE)

@@ -88,7 +88,17 @@ def test_a_c_program_needs_only_the_path(environment, wheel):
 def test_x86_without_avx(environment, wheel, recorded, outside):
     python = install(environment, wheel)
     variables = {"OPENBLAS_CORETYPE": "Nehalem"}  # NumPy's library takes the emulator for a newer processor
-    run("qemu-x86_64-static", "-cpu", "Nehalem", python, *REPLAY, recorded, "20", cwd=outside, variables=variables)
+    run(
+        "qemu-x86_64-static",
+        "-cpu",
+        "Nehalem",
+        python,
+        *REPLAY,
+        recorded,
+        "20",
+        cwd=outside,
+        variables=variables,
+    )
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,77 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from litekiln.analysis import comparison
+from litekiln.graph.tensor import DType
+from litekiln.lowering import Lowering
+from litekiln.operators.table import OPERATORS
+from tests.delegate.diagnostics.support import chain, loop, two_signatures
+from tests.delegate.models import quantized_network, split_network, start
+
+STEPS = chain("NEG", "ABS", "NEG", "FLOOR", "NEG", "SQUARE")
+
+
+@pytest.fixture
+def broken_floor(monkeypatch):
+    monkeypatch.setitem(OPERATORS, "FLOOR", OPERATORS["CEIL"])
+
+
+@pytest.mark.parametrize(
+    "graph", [quantized_network(), split_network(), loop(3)], ids=["int8", "split", "loop"]
+)
+def test_a_sound_model_agrees(litekiln, graph):
+    outcome = litekiln("compare", graph, "--json")
+    report = outcome.json
+    assert (outcome.code, report["agrees"], report["culprit"]) == (0, True, None)
+    assert report["claimed"] >= 3 and report["outputs"][0]["stock"] is not None
+
+
+@pytest.mark.usefixtures("broken_floor")
+def test_it_names_the_node_whose_lowering_is_broken(litekiln, backend):
+    flags = ["--backends", backend.partition(":")[0]]
+    outcome = litekiln("compare", STEPS, *flags)
+    assert outcome.code == 1
+    assert "The first to differ is node 3 (FLOOR), in 'floor': 6 of 6 differ, by up to 1." in outcome.out
+    assert "exclude-nodes=3" in outcome.out
+    assert litekiln("compare", STEPS, "--exclude-nodes", "3", *flags).code == 0
+
+
+@pytest.mark.usefixtures("broken_floor")
+def test_it_searches_the_chosen_signature_and_bench_fails_too(litekiln):
+    assert litekiln("compare", two_signatures()).code == 0
+    assert litekiln("compare", two_signatures(), "--signature", "size", "--json").json["culprit"]["node"] == 1
+    assert litekiln("bench", STEPS, "--skip-load", "--seconds", "0").code == 1
+
+
+def test_it_finds_a_fault_that_shows_only_in_fusion(litekiln, monkeypatch):
+    computation, (_, second, third, *_) = Lowering.computation, [op.outputs[0] for op in STEPS.operators]
+
+    def wrong_if_fused(lowering, outputs):
+        is_fused = third in lowering.shapes and second not in outputs
+        return computation(lowering, [second] if is_fused else outputs)
+
+    monkeypatch.setattr(Lowering, "computation", wrong_if_fused)
+    culprit = litekiln("compare", STEPS, "--backends", "CpuRef", "--json").json["culprit"]
+    assert (culprit["node"], culprit["is_fused"]) == (2, True)
+
+
+def test_it_says_when_a_node_may_only_magnify_rounding(litekiln, monkeypatch):
+    monkeypatch.setitem(OPERATORS, "SIN", OPERATORS["ABS"])  # near 0, they differ only in the last digits
+    builder, x = start((2,))
+    graph = builder.finish([builder.add("EQUAL", [builder.add("SIN", [x]), x], dtype=DType.BOOL)])
+    np.save("x.npy", np.full(2, 0.01, np.float32))
+    printed = litekiln("compare", graph, "--input", "x.npy").out
+    assert "node 1 (EQUAL)" in printed and "float rounding" in printed
+
+
+def test_it_says_when_the_host_is_not_the_oracle(litekiln, monkeypatch):
+    monkeypatch.setattr(comparison, "version", lambda _: "1.0.1")
+    assert "are not the oracle (LiteRT 2.5.1 on x86_64)" in litekiln("compare", chain("NEG")).out
+
+
+def test_a_model_that_nothing_can_run_is_an_error(litekiln):
+    graph = chain("NEG")
+    graph.operators[0] = replace(graph.operators[0], code="Mystery", is_custom=True)
+    assert "unresolved custom op" in litekiln("compare", graph).error
