@@ -1,6 +1,6 @@
 """Find objects in a photo with an SSD or EfficientDet-Lite model, and draw their boxes.
 
-The model must end in TFLite_Detection_PostProcess. That one node stays with TfLite, and litekiln runs the rest.
+The model must end in TFLite_Detection_PostProcess. That node stays with TfLite; litekiln runs the rest.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Detection(NamedTuple):
 
 
 def result_tensors(model: bytes) -> tuple[int, ...]:
-    """Boxes, classes, scores and count. Exporters order a model's outputs differently, but not this node's."""
+    """Boxes, classes, scores and count. Exporters reorder a model's outputs, but not this node's."""
     for operator in read_model(model).subgraphs[0].operators:
         if operator.code == "TFLite_Detection_PostProcess":
             return operator.outputs

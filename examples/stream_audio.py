@@ -91,7 +91,8 @@ def stream(denoiser: Denoiser, samples: Array) -> Array:
         seconds.append(time.perf_counter() - start)
     median, longest = np.median(seconds) * 1e6, max(seconds) * 1e6
     print(
-        f"{len(blocks)} blocks of {BLOCK / RATE * 1e6:.0f} us: median {median:.0f} us, longest {longest:.0f} us"
+        f"{len(blocks)} blocks of {BLOCK / RATE * 1e6:.0f} us: "
+        f"median {median:.0f} us, longest {longest:.0f} us"
     )
     return np.concatenate(blocks)[delay:][: len(samples)]
 

@@ -16,7 +16,8 @@ class Own(Interpreter):
     pass
 
 plain = OpResolverType.BUILTIN_REF
-for made in (Interpreter("m.tflite", None, [], 1, plain), Own("m.tflite", experimental_op_resolver_type=plain)):
+by_keyword = Own("m.tflite", experimental_op_resolver_type=plain)
+for made in (Interpreter("m.tflite", None, [], 1, plain), by_keyword):
     made.allocate_tensors()
     made.invoke()
     print(made._get_ops_details()[-1]["op_name"])

@@ -28,7 +28,8 @@ interpreter = Interpreter(sys.argv[1] if sys.argv[1:] else "model.tflite")
 interpreter.allocate_tensors()
 interpreter.invoke()
 """
-ONNX = '<ir_version: 8, opset_import: ["" : 18]> g (float[1,3,224,224] x) => (float[1,3,224,224] y) { y = Relu(x) }'
+ONNX = """<ir_version: 8, opset_import: ["" : 18]>
+g (float[1,3,224,224] x) => (float[1,3,224,224] y) { y = Relu(x) }"""
 
 
 def classifier():

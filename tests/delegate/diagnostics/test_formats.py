@@ -121,7 +121,7 @@ def test_watching_changes_no_result_across_partitions_and_resizes(backend, tmp_p
 def test_a_failed_check_is_reported_after_its_inputs_are_dumped(tmp_path):
     builder, indices = start((1,), dtype=DType.INT32)
     graph = builder.finish([builder.add("GATHER", [np.ones(3, np.float32), indices])])
-    with pytest.raises(RuntimeError, match="litekiln: .*ind"):
+    with pytest.raises(RuntimeError, match=r"litekiln: .*ind"):
         run_and_destroy(graph, [[integers(7)]], {"dump-dir": tmp_path})
     assert [np.load(path).tolist() for path in tmp_path.glob("*.npy")] == [[7]]
 

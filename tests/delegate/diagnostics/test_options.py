@@ -96,7 +96,8 @@ def test_inferences_stay_native_unless_an_option_must_see_them(tmp_path):
 
 
 def test_the_delegate_imports_no_diagnostics():
-    code = "import sys, litekiln.plugin; print([m for m in sys.modules if 'diagnostics' in m or 'analysis' in m])"
+    code = "import re, sys, litekiln.plugin\n"
+    code += "print([*filter(re.compile('diagnostics|analysis').search, sys.modules)])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
