@@ -14,6 +14,7 @@ from litekiln.graph.tensor import Shape
 from litekiln.kernels.costs import bytes_moved, multiplies
 from litekiln.limits import MAX_NODES
 from litekiln.lowering import Lowering
+from litekiln.operators.table import OPERATORS
 from litekiln.options import Options
 
 # Stand-ins for the free axes of a model whose stored shapes are placeholders at which it cannot run.
@@ -68,6 +69,8 @@ class Claim:
     static: set[int] = field(default_factory=set)
     # Tensors computed from shapes and constants. They cross partitions while TfLite prepares them.
     shape_values: set[int] = field(default_factory=set)
+    # Tensors whose shapes the data may decide.
+    unpredictable: set[int] = field(default_factory=set)
     costs: dict[int, float] = field(default_factory=dict)
     has_impossible_shapes: bool = False
     lowering: Lowering | None = None  # of the whole subgraph, if it can serve for the first compilation
@@ -142,9 +145,17 @@ def _try_nodes(subgraph: Subgraph, options: Options, shapes: Mapping[int, Shape]
     """A node is supported if it can be lowered."""
     lowering = Lowering(subgraph.graph, shapes)
     claim = Claim(subgraph, lowering=None if shapes else lowering)
+
+    def free_axes(tensor: int) -> int:
+        return (subgraph.graph.tensors[tensor].signature or ()).count(-1)
+
+    free_in_inputs = max(map(free_axes, subgraph.graph.inputs), default=0)
     for node in subgraph.order:
         operator, first = subgraph.graph.operators[node], len(lowering.primitives)
-        if reason := subgraph.unreadable.get(node) or _lower(claim, lowering, node):
+        reason, is_shaped = _lower(claim, lowering, node)
+        if not is_shaped or not claim.unpredictable.isdisjoint(operator.inputs):
+            claim.unpredictable.update(i for i in operator.outputs if free_axes(i) > free_in_inputs)
+        if reason:
             claim.refusals[node] = reason
             continue
         if node in options.exclude_nodes or operator.code in options.exclude_operators:
@@ -158,18 +169,21 @@ def _try_nodes(subgraph: Subgraph, options: Options, shapes: Mapping[int, Shape]
     return claim
 
 
-def _lower(claim: Claim, lowering: Lowering, node: int) -> str:
+def _lower(claim: Claim, lowering: Lowering, node: int) -> tuple[str, bool]:
+    """The reason to refuse the node, if any, and whether its outputs' shapes are known."""
+    if node in claim.subgraph.unreadable and claim.graph.operators[node].code in OPERATORS:
+        return claim.subgraph.unreadable[node], False
     try:
         lowering.add(node)
     except UnsupportedError as error:
-        return str(error)
+        return str(error), lowering.pass_over(node)
     except LayerValidationError as error:
         claim.has_impossible_shapes = True
-        return str(error)
+        return str(error), False
     except Exception as error:
         _logger.warning("node %d stays with TfLite, because of a fault in litekiln", node, exc_info=True)
-        return f"litekiln failed on it: {error!r}"
-    return ""
+        return f"litekiln failed on it: {error!r}", False
+    return "", True
 
 
 def _note_constants(claim: Claim, lowering: Lowering, operator: Operator, is_claimed: bool) -> None:
@@ -197,21 +211,18 @@ def _leave_shared_variables(claim: Claim) -> None:
 
 
 def _leave_small_fragments(claim: Claim, fragments: Sequence[Fragment]) -> None:
-    subgraph, tensors, left = claim.subgraph, claim.graph.tensors, set(claim.refusals)
-
-    def free_axes(tensor: int) -> int:
-        return (tensors[tensor].signature or ()).count(-1)
-
-    free_in_inputs = max(map(free_axes, claim.graph.inputs), default=0)
+    subgraph, left = claim.subgraph, set(claim.refusals)
+    # Only beside these could XNNPACK run a fragment with no boundary. It lacks the others too.
+    joinable = {node for node in left if claim.graph.operators[node].code in OPERATORS}
     for fragment in fragments:
-        arriving = [tensor for tensor in fragment.inputs if subgraph.writers.get(tensor) in left]
-        if not arriving or not claim.shape_values.isdisjoint(fragment.outputs):
+        before = {subgraph.writers.get(tensor) for tensor in fragment.inputs} & left
+        if not before or not claim.shape_values.isdisjoint(fragment.outputs):
             continue
+        after = {reader for tensor in fragment.outputs for reader in subgraph.readers[tensor]} & left
         cost = sum(claim.costs[node] for node in fragment.nodes)
-        is_between = any(not left.isdisjoint(subgraph.readers[tensor]) for tensor in fragment.outputs)
-        if cost < RECOMPILING_COST and max(map(free_axes, arriving)) > free_in_inputs:
+        if cost < RECOMPILING_COST and not claim.unpredictable.isdisjoint(fragment.inputs):
             reason = "its fragment is too small to pay for compiling each shape that the data gives it"
-        elif cost < BOUNDARY_COST and is_between:
+        elif cost < BOUNDARY_COST and after and not joinable.isdisjoint(before | after):
             reason = "its fragment is too small to pay for its boundary"
         else:
             continue

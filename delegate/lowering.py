@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from litekiln.graph.errors import UnsupportedError
+from litekiln.graph.errors import LayerValidationError, UnsupportedError
 from litekiln.graph.model import ABSENT, Graph, Operator
 from litekiln.graph.shapes import infer_shapes
 from litekiln.graph.sparsity import densify
@@ -51,7 +52,8 @@ class Lowering:
         require(operator.outputs and ABSENT not in operator.outputs, "an output is missing")
         check_options(operator)
         operands = [None if tensor == ABSENT else self._read(tensor) for tensor in operator.inputs]
-        outputs = [Operand(info) for info in self._infer_outputs(operator, operands)]
+        self._infer_shapes(operator, [operand.info if operand else None for operand in operands])
+        outputs = [Operand(checked_info(self.graph.tensors[i], self.shapes[i])) for i in operator.outputs]
         if is_claimed and not any(output.info.size for output in outputs):
             self._define(operator, outputs, [_empty(output.info) for output in outputs])
             return
@@ -64,6 +66,16 @@ class Lowering:
             variable = node.input(position)
             require(variable.is_variable, f"input {position} must be a variable")
             self._tensors[operator.inputs[position]] = Input(variable.info, value, is_variable=True)
+
+    def pass_over(self, index: int) -> bool:
+        """Work out the shapes that a node of TfLite's gives. False if they cannot be known."""
+        operator = self.graph.operators[index]
+        infos = [None if tensor == ABSENT else self._info(tensor) for tensor in operator.inputs]
+        try:
+            self._infer_shapes(operator, infos)
+        except (UnsupportedError, LayerValidationError):
+            return False
+        return True
 
     def buffer(self, tensor: int) -> Buffer:
         return self._read(tensor).buffer
@@ -97,17 +109,19 @@ class Lowering:
             self._tensors[index] = Input(info, buffer, tensor.is_variable, tensor.sparsity is not None)
         return self._tensors[index]
 
-    def _infer_outputs(self, operator: Operator, operands: Sequence[Input | None]) -> list[TensorInfo]:
-        def constant(position: int) -> Array:
-            operand = operands[position]
-            if operand is None or not operand.buffer.is_constant:
-                raise UnsupportedError(f"the output's shape depends on the values of input {position}")
-            return operand.buffer.value
+    def _info(self, index: int) -> TensorInfo:
+        info = self.graph.tensors[index].info
+        return replace(info, shape=self.shapes.get(index, info.shape))
 
-        shapes = infer_shapes(operator, [operand.info if operand else None for operand in operands], constant)
-        inferred = dict(zip(operator.outputs, shapes, strict=True))
-        self.shapes.update(inferred)
-        return [checked_info(self.graph.tensors[tensor], shape) for tensor, shape in inferred.items()]
+    def _infer_shapes(self, operator: Operator, infos: Sequence[TensorInfo | None]) -> None:
+        def constant(position: int) -> Array:
+            buffer = self.buffer(operator.inputs[position]) if infos[position] else None
+            if buffer is None or not buffer.is_constant:
+                raise UnsupportedError(f"the output's shape depends on the values of input {position}")
+            return buffer.value
+
+        require(operator.outputs, "an output is missing")
+        self.shapes.update(zip(operator.outputs, infer_shapes(operator, infos, constant), strict=True))
 
     def _define(self, operator: Operator, outputs: Sequence[Operand], buffers: Sequence[Buffer]) -> None:
         for output, buffer in zip(outputs, buffers, strict=True):

@@ -150,13 +150,11 @@ def _source_fingerprint() -> str:
     """Changes with the code generator, so that no version or edit ever meets a stale entry."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
     # An editable install leaves the top package in a folder of its own, beside the others.
-    top, others = sys.modules["litekiln"].__path__[0], Path(__file__).parents[1]
-    roots = [os.path.join(top, "operators"), *(others / name for name in ("graph", "kernels", "opencl"))]
-    for folder, _, names in sorted([next(os.walk(top)), *(row for root in roots for row in os.walk(root))]):
-        for name in sorted(names):
-            if name.endswith(".py"):
-                with contextlib.suppress(OSError), open(os.path.join(folder, name), "rb") as file:
-                    digest.update(file.read())
+    top, others = Path(sys.modules["litekiln"].__path__[0]), Path(__file__).parents[1]
+    roots = [top / "operators", *(others / name for name in ("graph", "kernels", "opencl"))]
+    for path in sorted([*top.glob("*.py"), *(path for root in roots for path in root.rglob("*.py"))]):
+        with contextlib.suppress(OSError):
+            digest.update(path.read_bytes())
     return digest.hexdigest()
 
 

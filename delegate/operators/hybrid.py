@@ -156,7 +156,7 @@ def _quantized(build: Builder, product: Product, ranges: _Ranges) -> Product:
     """A zero point is known only at run time, so padding with it is written out."""
     source, window, before = product.source, product.window, (0, 0)
     shape: Shape = source.shape
-    if ranges.zero_points is not None and math.prod(product.shape):
+    if ranges.zero_points is not None and 0 not in product.shape:
         taps = product.weights.shape[-3:-1]
         last = [
             window.position(axis, as_index(product.shape[1 + axis] - 1), as_index(taps[axis] - 1)).detail

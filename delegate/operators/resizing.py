@@ -9,7 +9,7 @@ import numpy as np
 from litekiln.graph.tensor import Array, DType, Shape
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.builder import Element
-from litekiln.kernels.expression import FLOAT32, INT32, INT64, Expr, cast, load
+from litekiln.kernels.expression import FLOAT32, INT32, INT64, Expr, cast, load, multiply_add
 from litekiln.kernels.indexing import Indices, look_up
 from litekiln.kernels.requantize import per_channel, rounding_shift
 from litekiln.operators.copying import (
@@ -27,8 +27,9 @@ from litekiln.operators.quantized import QUANTIZED
 BILINEAR_TYPES: Types = frozenset({FLOAT32, *QUANTIZED})
 NEAREST_TYPES: Types = ANY - {INT64, DType.FLOAT64}
 
-ROWS, COLUMNS = 1, 2
+ROWS, COLUMNS = _AXES = 1, 2
 FRACTION_BITS = 10  # of the int8 and int16 kernels' coordinates
+EXACT_FRACTION_BITS = 7  # twice this, a byte and a carry fit a float's significand
 FEWEST_VECTOR_CHANNELS = 8
 _HALF = np.float32(0.5)
 
@@ -79,8 +80,20 @@ def validate_resize_nearest_neighbor_operator(node: Node) -> Buffer:
 
 def validate_resize_bilinear_operator(node: Node) -> Buffer:
     image = _image(node, BILINEAR_TYPES)
-    blend = _blend_in_float if image.dtype in (FLOAT32, DType.UINT8) else _blend_in_fixed_point
-    return node.build.map(node.output.shape, image.dtype, blend(node, image))
+    return node.build.map(node.output.shape, image.dtype, _blend(node, image))
+
+
+def _blend(node: Node, image: Buffer) -> Element:
+    if image.dtype not in (FLOAT32, DType.UINT8):
+        return _blend_in_fixed_point(node, image, *(_fixed_point_samples(node, axis) for axis in _AXES))
+    rows, columns = (_float_samples(node, axis) for axis in _AXES)
+    if image.dtype is FLOAT32:
+        return _axis_by_axis(node, image, rows, columns, FLOAT32, FLOAT32)
+    # TfLite blends uint8 in floats. With the short fractions of most scales, none of that rounds.
+    exact_rows, exact_columns = _as_fixed_point(rows), _as_fixed_point(columns)
+    if exact_rows and exact_columns:
+        return _blend_in_fixed_point(node, image, exact_rows, exact_columns)
+    return _blend_bytes_in_float(node, image, rows, columns)
 
 
 def _widened_shape(node: Node) -> Shape:
@@ -105,9 +118,22 @@ def _float_samples(node: Node, axis: int) -> Samples:
     return Samples(lower.astype(np.int32), upper.astype(np.int32), positions - lower)
 
 
-def _blend_in_float(node: Node, image: Buffer) -> Element:
+def _as_fixed_point(samples: Samples) -> Samples | None:
+    share = samples.share.astype(np.float64) * (1 << EXACT_FRACTION_BITS)
+    if (share % 1).any() or np.abs(samples.share).max(initial=0) > 1:
+        return None
+    return _shortened(Samples(samples.lower, samples.upper, share.astype(np.int64), EXACT_FRACTION_BITS))
+
+
+def _shortened(samples: Samples) -> Samples:
+    """Dropping the low bits that every share lacks changes no result, and allows narrower types."""
+    common = int(np.bitwise_or.reduce(samples.share)) | 1 << samples.bits
+    spare = (common & -common).bit_length() - 1
+    return samples._replace(share=samples.share >> spare, bits=samples.bits - spare)
+
+
+def _blend_bytes_in_float(node: Node, image: Buffer, rows: Samples, columns: Samples) -> Element:
     """Four products of three factors, in TfLite's order: a separable form would round differently."""
-    rows, columns = _float_samples(node, ROWS), _float_samples(node, COLUMNS)
     channels = image.shape[-1]
     # With few channels a vector has to span pixels. Spreading the columns out first makes whole rows
     # contiguous, and leaves the slow gathers to the smaller image.
@@ -131,8 +157,7 @@ def _blend_in_float(node: Node, image: Buffer) -> Element:
             for pixel, column_weight in sides
             for sources, weights in levels
         )
-        total = sum(others, first)
-        return total if image.dtype is FLOAT32 else total + 0.5
+        return sum(others, first) + 0.5
 
     return element
 
@@ -144,31 +169,38 @@ def _fixed_point_samples(node: Node, axis: int) -> Samples:
     # A step that was rounded up can pass the last pixel. TfLite reads outside the row; we repeat the edge.
     positions = (np.arange(node.output.shape[axis]) * step + start).clip(0, last * one)
     share = positions % one
-    # Dropping the low bits that every share lacks changes no result, and allows narrower types.
-    common = int(np.bitwise_or.reduce(share)) | one
-    spare = (common & -common).bit_length() - 1
-    return Samples(positions // one, positions // one + (share > 0), share >> spare, FRACTION_BITS - spare)
+    return _shortened(Samples(positions // one, positions // one + (share > 0), share, FRACTION_BITS))
 
 
 def _between(samples: Samples, axis: int, element: Element, dtype: DType) -> Element:
-    """Interpolate along one axis, without rounding: the result is greater by a factor of 2 ** bits."""
+    """Interpolate along one axis. An integer result is not rounded, but greater by a factor of 2 ** bits."""
 
     def interpolated(at: Indices) -> Expr:
         lower, upper = (cast(element(_at(at, axis, table)), dtype) for table in samples[:2])
-        return (lower << samples.bits) + (upper - lower) * per_channel(samples.share, at[axis], dtype)
+        share = per_channel(samples.share, at[axis], dtype)
+        if dtype.is_float:
+            return multiply_add(upper, share, lower * per_channel(1 - samples.share, at[axis], dtype))
+        return (lower << samples.bits) + (upper - lower) * share
 
     return interpolated
 
 
-def _blend_in_fixed_point(node: Node, image: Buffer) -> Element:
+def _axis_by_axis(
+    node: Node, image: Buffer, rows: Samples, columns: Samples, stored: DType, total: DType
+) -> Element:
+    widened = _between(columns, COLUMNS, lambda at: load(image, at), FLOAT32 if stored.is_float else INT32)
+    return _between(rows, ROWS, _stored(node, stored, widened) if _gains_rows(node) else widened, total)
+
+
+def _blend_in_fixed_point(node: Node, image: Buffer, rows: Samples, columns: Samples) -> Element:
     """Nothing is rounded until the end, so the two axes can be done one after the other."""
-    rows, columns = _fixed_point_samples(node, ROWS), _fixed_point_samples(node, COLUMNS)
-    widened_bits = 8 * image.dtype.size + columns.bits
-    widened = _between(columns, COLUMNS, lambda at: load(image, at), INT32)
-    if _gains_rows(node):
-        widened = _stored(node, DType.INT16 if widened_bits <= 16 else INT32, widened)
-    total = _between(rows, ROWS, widened, INT32 if widened_bits + rows.bits < 32 else INT64)
-    return lambda at: rounding_shift(total(at), rows.bits + columns.bits)
+    is_unsigned, bits = image.dtype is DType.UINT8, rows.bits + columns.bits
+    value_bits = 8 * image.dtype.size + is_unsigned
+    stored = DType.INT16 if value_bits + columns.bits <= 16 else INT32
+    total = _axis_by_axis(node, image, rows, columns, stored, INT32 if value_bits + bits < 32 else INT64)
+    if is_unsigned:
+        return lambda at: (total(at) + (1 << bits >> 1)) >> bits
+    return lambda at: rounding_shift(total(at), bits)
 
 
 OPERATORS = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from litekiln.graph.errors import LayerValidationError, UnsupportedError
 from litekiln.graph.model import Operator
-from litekiln.graph.shapes import elementwise, products, rearranging, slicing, sliding
+from litekiln.graph.shapes import elementwise, products, rearranging, slicing, sliding, spectral
 from litekiln.graph.shapes.elementwise import broadcast_shape, reduction_axes
 from litekiln.graph.shapes.operands import Operands, resolve_axis, with_size
 from litekiln.graph.shapes.rearranging import permutation, reshaped
@@ -45,9 +45,10 @@ def infer_shapes(
     called only for inputs that decide a shape. The options must be complete. An operator that names no
     outputs yet gets as many as it needs.
     """
-    if operator.code not in RULES:
+    rule = RULES.get(operator.code) or spectral.RULES.get(operator.code)
+    if rule is None:
         raise UnsupportedError(f"the output shapes of {operator.code} are not known")
-    inferred = RULES[operator.code](Operands(operator, inputs, constant))
+    inferred = rule(Operands(operator, inputs, constant))
     shapes = inferred if isinstance(inferred, list) else [inferred]
     if operator.outputs and len(operator.outputs) != len(shapes):
         raise LayerValidationError(f"expected {len(shapes)} outputs, got {len(operator.outputs)}")

@@ -8,7 +8,7 @@ from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.kernel import stored_type
 from litekiln.kernels.cpu.targets import Dot, Target
 from litekiln.kernels.native.function import Function
-from litekiln.kernels.native.values import F32, I8, I16, I32, I64, Type, Value, integer, literal, zero
+from litekiln.kernels.native.values import F16, F32, I8, I16, I32, I64, Type, Value, integer, literal, zero
 
 
 def unit_type(dot: Dot) -> Type:
@@ -58,6 +58,35 @@ def float_to_integer(code: Function, target: Target, value: Value, scalar: Type)
     limit = 2.0 ** (scalar.bits - 1)
     is_in_range = code.compare("olt", code.generic("fabs", value), limit)
     return code.select(is_in_range, code.convert("fptosi", value, scalar), literal(kind, -limit))
+
+
+def half_to_float(code: Function, target: Target, value: Value) -> Value:
+    if target.converts_halves:
+        return code.convert("fpext", value, F32)
+    bits = code.resize(code.reinterpret(value, I16), I32)
+    magnitude = code.binary("shl", code.binary("and", bits, 0x7FFF), 13)
+    finite = code.reinterpret(code.binary("fmul", code.reinterpret(magnitude, F32), 2.0**112), I32)
+    unsigned = code.select(
+        code.compare("uge", magnitude, 0x7C00 << 13), code.binary("or", magnitude, 0x7F800000), finite
+    )
+    return code.reinterpret(code.binary("or", unsigned, code.binary("and", bits, -(2**31))), F32)
+
+
+def float_to_half(code: Function, target: Target, value: Value) -> Value:
+    if target.converts_halves:
+        return code.convert("fptrunc", value, F16)
+    bits, magnitude = code.reinterpret(value, I32), code.generic("fabs", value)
+    # Adding a float with the half's spacing as its own last place does the rounding, to even.
+    bounded = code.select(code.compare("olt", magnitude, 2.0**16), magnitude, literal(value.type, 2.0**16))
+    exponent = code.binary("and", code.reinterpret(bounded, I32), 0x7F800000)
+    exponent = code.generic("smax", exponent, literal(bits.type, 113 << 23))
+    rounder = code.binary("add", exponent, 13 << 23)
+    rounded = code.reinterpret(code.binary("fadd", bounded, code.reinterpret(rounder, F32)), I32)
+    base = code.binary("lshr", code.binary("sub", exponent, 113 << 23), 13)
+    unsigned = code.binary("add", code.binary("sub", rounded, rounder), base)
+    unsigned = code.select(code.compare("uno", value, value), literal(bits.type, 0x7E00), unsigned)
+    signed = code.binary("or", unsigned, code.binary("and", code.binary("lshr", bits, 16), 0x8000))
+    return code.reinterpret(code.resize(signed, I16), F16)
 
 
 def _x86_pack(code: Function, target: Target, instruction: str, first: Value, second: Value) -> Value:

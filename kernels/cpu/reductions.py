@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.cpu.access import lane_mask
 from litekiln.kernels.cpu.kernel import Kernel, Task, Workshop
 from litekiln.kernels.cpu.lanes import Lanes, Positions, in_groups, item_count, nested_loops, over_items
 from litekiln.kernels.cpu.maps import boxes_for, unroll_for
-from litekiln.kernels.cpu.nest import Nest, Strides
+from litekiln.kernels.cpu.nest import Loop, Nest, Strides
 from litekiln.kernels.cpu.stores import Store
-from litekiln.kernels.cpu.vectors import Point, Vectors
+from litekiln.kernels.cpu.vectors import Point, Position, Vectors
 from litekiln.kernels.expression import Expr, Terms, axes, linear_form, node
 from litekiln.kernels.native.values import Value
 from litekiln.kernels.operations import Op
 from litekiln.kernels.primitives import Reduce
 from litekiln.kernels.traversal import loads, walk
+
+_LARGEST_SHORT_ROW = 160  # in nodes, which are emitted once for each lane
 
 
 def schedule_reduce(workshop: Workshop, step: Reduce) -> list[Task]:
@@ -50,10 +54,18 @@ class _Reduction:
             and bool(loops)
             and (not outer or (abs(leader.get(loops[-1].axis, 0)) == 1 and leader.get(outer[-1].axis) != 1))
         )
-        if is_along:
-            with over_items(self._kernel, outer) as positions:
-                self._fold_along(Lanes.plan(loops, Strides(None, [self._element]), leader, lanes), positions)
-            return self._kernel.finish("reduce", item_count(outer))
+        if not is_along:
+            return self._kernel.finish("reduce", self._fold_across(outer, loops))
+        row = Lanes.plan(loops, Strides(None, [self._element]), leader, lanes)
+        size = row.vector_count * len(walk(self._element))
+        if outer and outer[-1].extent >= lanes and not row.outer and size <= _LARGEST_SHORT_ROW:
+            return self._kernel.finish("reduce", self._fold_short_rows(outer, row))
+        with over_items(self._kernel, outer) as positions:
+            self._fold_along(row, positions)
+        return self._kernel.finish("reduce", item_count(outer))
+
+    def _fold_across(self, outer: list[Loop], loops: list[Loop]) -> int:
+        lanes = self._vectors.lanes
         total, groups = in_groups(
             self._kernel, Lanes.plan(outer, self._strides, self._strides.addresses[0], lanes), self._unroll
         )
@@ -65,7 +77,28 @@ class _Reduction:
             self._store.emit(
                 [self._with_total(point, value) for point, value in zip(points, totals, strict=True)]
             )
-        return self._kernel.finish("reduce", total)
+        return total
+
+    def _fold_short_rows(self, outer: list[Loop], row: Lanes) -> int:
+        """A vector's worth of rows share the work of folding their lanes, and the epilogue."""
+        lanes, axis = self._vectors.lanes, outer[-1].axis
+        total, groups = in_groups(self._kernel, Lanes(outer[:-1], outer[-1], [], lanes), 1)
+        for (point,) in groups:
+            base, offset, _ = point.position(axis)
+            places = ({**point.positions, axis: Position(base, offset + lane)} for lane in range(point.count))
+            totals = [
+                reduce(self._accumulate_live_lanes, row.points(place, 0, row.extent), self._identity())
+                for place in places
+            ]
+            totals += totals[-1:] * (lanes - len(totals))
+            while len(totals) > 1:
+                totals = list(map(self._fold_neighbours, totals[::2], totals[1::2]))
+            self._store.emit([self._with_total(point, totals[0])])
+        return total
+
+    def _fold_neighbours(self, first: Value, second: Value) -> Value:
+        picks = (range(start, 2 * self._vectors.lanes, 2) for start in (0, 1))
+        return self._combine(*(self._code.shuffle(first, lanes, second) for lanes in picks))
 
     def _leading_address(self) -> Terms:
         """That of the largest buffer read."""

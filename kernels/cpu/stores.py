@@ -65,6 +65,8 @@ class Store:
         return self._code.splat(self._narrowed(vectors.value(self._value, point)), vectors.lanes)
 
     def _narrowed(self, value: Value) -> Value:
+        if self._dtype is DType.FLOAT16:
+            return instructions.float_to_half(self._code, self._target, value)
         if self._dtype.is_float:
             return self._code.convert("fptrunc", value, stored_type(self._dtype))
         return self._code.resize(value, stored_type(self._dtype), is_signed=False)

@@ -43,6 +43,11 @@ class Target:
     def vector_bytes(self) -> int:
         return 4 * self.lanes
 
+    @property
+    def converts_halves(self) -> bool:
+        """Otherwise LLVM would call a function that the process may not have."""
+        return self.is_neon or "f16c" in self.needs
+
 
 FLOAT_DOT = Dot(DType.FLOAT32, DType.FLOAT32, 1)
 

@@ -12,13 +12,13 @@ from litekiln.graph.tensor import DType
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.cpu.access import Pattern, Place, gather, lane_mask, load_lanes
 from litekiln.kernels.cpu.arithmetic import emit_operation
-from litekiln.kernels.cpu.instructions import look_up_bytes
+from litekiln.kernels.cpu.instructions import half_to_float, look_up_bytes
 from litekiln.kernels.cpu.kernel import STATUS, Kernel, register_type, stored_type
 from litekiln.kernels.cpu.memory import is_table
 from litekiln.kernels.evaluate import evaluate
 from litekiln.kernels.expression import USES_AXES, USES_CHECK, Expr, Terms, linear_form
 from litekiln.kernels.native.function import Index
-from litekiln.kernels.native.values import F32, I8, I32, I64, Value, integer, literal, literal_vector
+from litekiln.kernels.native.values import I8, I32, I64, Value, literal, literal_vector
 from litekiln.kernels.operations import Op
 from litekiln.kernels.traversal import walk
 
@@ -146,21 +146,10 @@ class Vectors:
         if dtype is DType.BOOL:
             return self.code.compare("ne", value, 0)
         if dtype is DType.FLOAT16:
-            return self._half_to_float(value)
+            return half_to_float(self.code, self.kernel.target, value)
         if dtype.is_float or dtype in (DType.INT32, DType.INT64):
             return value
         return self.code.resize(value, I64 if dtype is DType.UINT32 else I32, is_signed=dtype.limits[0] < 0)
-
-    def _half_to_float(self, value: Value) -> Value:
-        """By moving bits, as the least x86 processors would need a library function."""
-        code = self.code
-        bits = code.resize(code.reinterpret(value, integer(16)), I32)
-        magnitude = code.binary("shl", code.binary("and", bits, 0x7FFF), 13)
-        finite = code.reinterpret(code.binary("fmul", code.reinterpret(magnitude, F32), 2.0**112), I32)
-        unsigned = code.select(
-            code.compare("uge", magnitude, 0x7C00 << 13), code.binary("or", magnitude, 0x7F800000), finite
-        )
-        return code.reinterpret(code.binary("or", unsigned, code.binary("and", bits, -(2**31))), F32)
 
     def load(self, read: Expr, point: Point) -> Value:
         """The elements as they are stored."""

@@ -327,6 +327,8 @@ class Module:
 
     # Without the width, LLVM splits 512-bit vectors in two on Intel processors.
     _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512"'
+    # A call into the process needs a writable table. The loader aborts unless the object has asked for room.
+    _WRITABLE = "@room_for_calls = global [128 x i64] zeroinitializer"
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str, str], str] = {}
@@ -347,6 +349,7 @@ class Module:
         parts = [
             line for line in sorted(self._declarations) if line.split("@")[1].split("(")[0] not in defined
         ]
+        parts.append(self._WRITABLE)
         for (result, parameters, body), name in self._names.items():
             parts.append(f"define {result} @{name}({parameters}) {self._ATTRIBUTES} {{\n{body}\n}}")
         return "\n".join(parts)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from litekiln import claim
-from litekiln.graph.model import Model, Signature, Tensor
+from litekiln.graph.model import Model, Operator, Signature, Tensor
 from litekiln.graph.tensor import DType, Quantization, TensorInfo
+from litekiln.lowering import Lowering
 from litekiln.plugin import observe
 from tests.delegate.models import convolve, integers, left_to_tflite, quantized_network, split_network, start
 from tests.support import assert_conforms, assert_refused, model_bytes, random_array, seeded_inputs
@@ -112,12 +113,40 @@ def test_a_shape_that_changes_with_no_prepare_is_noticed(backend):
 
 
 @pytest.mark.parametrize(("size", "is_claimed"), [(4, False), (40_000, True)])
-def test_a_fragment_between_unclaimed_nodes_must_pay_for_its_boundary(size, is_claimed):
+def test_a_fragment_that_splits_xnnpacks_partition_must_pay_for_its_boundary(size, is_claimed):
     builder, x = start((size,))
-    model = builder.finish([left_to_tflite(builder, builder.add("NEG", [left_to_tflite(builder, x)]))])
-    reasons = dict(refusals(model))
+    model = builder.finish([builder.add("ABS", [builder.add("NEG", [builder.add("ABS", [x])])])])
+    excluded = {"exclude-operators": "ABS"}
+    reasons = dict(refusals(model, excluded))
     assert reasons.get("NEG") == (None if is_claimed else "its fragment is too small to pay for its boundary")
-    assert "NEG" not in dict(refusals(model, EAGER))
+    assert "NEG" not in dict(refusals(model, excluded | EAGER))
+
+
+def test_a_tiny_fragment_is_claimed_where_the_boundary_is_there_anyway():
+    builder, x = start((4,))
+    model = builder.finish([left_to_tflite(builder, builder.add("NEG", [left_to_tflite(builder, x)]))])
+    assert "NEG" not in dict(refusals(model))
+
+
+def test_shapes_are_followed_through_a_fourier_transform():
+    builder, x = start((5, 1, 16))
+    graph = builder.finish([x])
+    stale = [(DType.OTHER, "spectrum"), (DType.FLOAT32, "magnitudes"), (DType.FLOAT32, "pairs")]
+    graph.tensors += [
+        Tensor(name, TensorInfo((1, 1, 1), dtype), signature=(-1, 1, -1)) for dtype, name in stale
+    ]
+    graph.tensors += [
+        Tensor("", TensorInfo((2,), DType.INT32), integers(*sizes)) for sizes in ((1, 16), (3, 15))
+    ]
+    graph.operators += [
+        Operator("RFFT2D", (0, 4), (1,)),
+        Operator("COMPLEX_ABS", (1,), (2,)),
+        Operator("RESHAPE", (2, 5), (3,), {"new_shape": ()}),
+    ]
+    lowering = Lowering(graph)
+    assert lowering.pass_over(0) and lowering.pass_over(1)
+    lowering.add(2)
+    assert [lowering.shapes[tensor] for tensor in (2, 3)] == [(5, 1, 9), (3, 15)]
 
 
 def test_a_tiny_model_that_is_supported_whole_is_claimed():
