@@ -176,7 +176,7 @@ def _lower(claim: Claim, lowering: Lowering, node: int) -> tuple[str, bool]:
     try:
         lowering.add(node)
     except UnsupportedError as error:
-        return str(error), lowering.pass_over(node)
+        return claim.subgraph.unreadable.get(node, str(error)), lowering.pass_over(node)
     except LayerValidationError as error:
         claim.has_impossible_shapes = True
         return str(error), False

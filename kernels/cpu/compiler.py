@@ -11,7 +11,7 @@ import numpy as np
 from litekiln.graph.tensor import Array
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.cache import Artifact
-from litekiln.kernels.costs import bytes_moved, describe, multiplies
+from litekiln.kernels.costs import describe
 from litekiln.kernels.cpu.convolution import Convolution
 from litekiln.kernels.cpu.dense import schedule_dense
 from litekiln.kernels.cpu.depthwise import schedule_depthwise
@@ -26,6 +26,7 @@ from litekiln.kernels.cpu.program import DOUBT_OFFSET, Base
 from litekiln.kernels.cpu.reductions import schedule_reduce
 from litekiln.kernels.cpu.reshaping import reshape_contracts
 from litekiln.kernels.cpu.scatters import schedule_scatter
+from litekiln.kernels.cpu.sharing import threads_worth
 from litekiln.kernels.cpu.staging import isolate_halos, stage_operands
 from litekiln.kernels.cpu.targets import Target
 from litekiln.kernels.cpu.winograd import choose_winograd
@@ -34,9 +35,6 @@ from litekiln.kernels.passes.loops import Repeat
 from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, Pass, run_passes
 from litekiln.kernels.passes.plan import Plan, make_plan, place_in_arena
 from litekiln.kernels.primitives import Computation, Contract, Map, Primitive, Reduce, Scatter
-from litekiln.kernels.traversal import walk
-
-_CYCLES_PER_THREAD = 4000  # handing out less work than this costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -105,26 +103,17 @@ def compile_computation(computation: Computation, target: Target) -> Artifact:
 def _step_records(scheduled: Scheduled, places: _Places) -> list[dict[str, Any]]:
     records: list[dict[str, Any]] = []
     starts = []
-    for step, tasks in zip(scheduled.plan.steps, scheduled.tasks, strict=True):
+    counts = threads_worth(scheduled.plan, scheduled.workshop.target)
+    for step, tasks, parts in zip(scheduled.plan.steps, scheduled.tasks, counts, strict=True):
         starts.append(len(records))
         if isinstance(step, Repeat):
             counter = places.of(places.memory.storage(step.counter))[1]
             records.append({"loop": [counter, step.count, starts[-1] - starts[-1 - step.length]]})
             continue
-        parts = _threads_worth(step, scheduled.workshop.target)
         records.append(_task_record(tasks, parts, places) | {"workload": astuple(describe(step))})
         if step in scheduled.retries:
             records.append(_task_record(scheduled.retries[step], parts, places))
     return records
-
-
-def _threads_worth(step: Primitive, target: Target) -> int:
-    products_a_cycle = target.lanes * (2 if step.writes[0].dtype.is_float else 4)
-    operations = step.writes[0].size * len(walk(*step.expressions)) / (3 * target.lanes)
-    return int(
-        (multiplies(step) / products_a_cycle + bytes_moved(step) / target.lanes + operations)
-        / _CYCLES_PER_THREAD
-    )
 
 
 def _task_record(tasks: list[Task], parts: int, places: _Places) -> dict[str, Any]:

@@ -21,6 +21,8 @@ from litekiln.kernels.native.values import Value
 from litekiln.kernels.primitives import Contract
 from litekiln.kernels.traversal import substitute
 
+_MANY_PIXELS = 96
+
 
 class Variant(NamedTuple):
     """Tiles of channels that agree in these share a kernel."""
@@ -82,9 +84,14 @@ class Convolution:
 
     @property
     def has_small_weights(self) -> bool:
-        """If so, threads share out the rows, and each keeps its activations in its own cache."""
+        """If so, the loop over pixels encloses the one over output channels."""
         activations = self.contract.input.byte_count + self.contract.output.byte_count
         return self.contract.weights.size * self.dot.weights.size < activations
+
+    @property
+    def shares_pixels(self) -> bool:
+        """Whether threads share out the rows rather than the channels. Each then keeps its own activations."""
+        return self.batch * self.height * self.width >= _MANY_PIXELS or self.plane_count < 4
 
     def roots(self, form: Form) -> tuple[Expr, Expr]:
         """The output's address and value, flattened, with the channel as a plane and a lane."""

@@ -29,7 +29,7 @@ class Schedule:
     rows: int
     width: int
     is_flat: bool
-    rows_outside: bool  # the loop over rows, which threads share, encloses the one over tiles
+    rows_outside: bool  # the loop over rows encloses the one over tiles
     tile: Tile
     pattern: tuple[int, ...]  # of the units in a step, in elements
     packed: packing.Packed
@@ -145,34 +145,53 @@ class _DenseKernel:
 
     def emit(self, tiles: range, tile_count: int) -> Task:
         kernel, code, rows = self._kernel, self._code, self._schedule.rows * self._convolution.batch
-        if not self._schedule.rows_outside:
-            with code.loop(kernel.begin, kernel.end) as tile, code.loop(0, rows) as row:
+        own = kernel.begin, kernel.end
+        if not (self._schedule.rows_outside or self._convolution.shares_pixels):
+            with code.loop(*own) as tile, code.loop(0, rows) as row:
                 self._row(tile.index, row.index)
             return replace(kernel.finish("dense", tile_count), items=tiles)
-        first, stop = kernel.number(tiles.start), kernel.number(tiles.stop)
-        with code.loop(kernel.begin, kernel.end) as row, code.loop(first, stop) as tile:
-            self._row(tile.index, row.index)
+        every = kernel.number(tiles.start), kernel.number(tiles.stop)
+        if self._schedule.rows_outside:
+            with code.loop(*own) as row, code.loop(*every) as tile:
+                self._row(tile.index, row.index)
+        elif rows > 1:
+            with code.loop(*every) as tile, code.loop(*own) as row:
+                self._row(tile.index, row.index)
+        else:
+            with code.loop(*every) as tile:
+                self._part_of_row(tile.index)
+            return kernel.finish("dense", self._turns)
         return kernel.finish("dense", rows)
 
+    @property
+    def _turns(self) -> int:
+        """How many register tiles make a row."""
+        return -(-self._schedule.width // self._schedule.tile.pixels)
+
     def _row(self, tile: Index, row: Index) -> None:
+        first = 0
+        for pixels, count in pieces(self._schedule.width, self._schedule.tile.pixels):
+            with self._code.loop(first, first + count) as turn:
+                self._tile(tile, row, turn.index, pixels)
+            first += count
+
+    def _part_of_row(self, tile: Index) -> None:
+        """The only row is shared out by register tiles."""
+        code, kernel, first = self._code, self._kernel, 0
+        for pixels, count in pieces(self._schedule.width, self._schedule.tile.pixels):
+            start = code.generic("smax", kernel.begin, literal(I64, first))
+            with code.each(start, code.generic("smin", kernel.end, literal(I64, first + count))) as turn:
+                self._tile(tile, 0, turn, pixels)
+            first += count
+
+    def _tile(self, tile: Index, row: Index, turn: Index, pixels: int) -> None:
         code, schedule = self._code, self._schedule
-        batch, row_in_image = code.split(row, schedule.rows, self._convolution.batch)
-        record, done = code.offset(self._table, tile, schedule.packed.record_bytes), 0
-        turns = -(-schedule.width // schedule.tile.pixels)
-        for pixels, count in pieces(schedule.width, schedule.tile.pixels):
-            with code.loop(0, count) as loop:
-                x = code.linear(done, (loop.index, pixels), (row_in_image, schedule.width * schedule.is_flat))
-                corner = Corner(
-                    batch,
-                    0 if schedule.is_flat else row_in_image,
-                    x,
-                    self._field(record, packing.FIRST_PLANE),
-                )
-                turn = code.linear(done // schedule.tile.pixels, (loop.index, 1), (row, turns))
-                self._finisher.finish(
-                    corner, self._in_memory_order(self._sum_tile(record, corner, pixels, turn), pixels)
-                )
-            done += pixels * count
+        batch, y = code.split(row, schedule.rows, self._convolution.batch)
+        record = code.offset(self._table, tile, schedule.packed.record_bytes)
+        x = code.linear(0, (turn, schedule.tile.pixels), (y, schedule.width * schedule.is_flat))
+        corner = Corner(batch, 0 if schedule.is_flat else y, x, self._field(record, packing.FIRST_PLANE))
+        sums = self._sum_tile(record, corner, pixels, code.linear(turn, (row, self._turns)))
+        self._finisher.finish(corner, self._in_memory_order(sums, pixels))
 
     def _field(self, record: Value, field: Index) -> Value:
         return self._code.resize(self._code.load_fixed(I32, self._code.offset(record, field, 4)), I64)
@@ -229,7 +248,7 @@ class _DenseKernel:
     ) -> Iterator[Callable[[Index], object]]:
         """Fetch the next tile's weights evenly over this tile's run."""
         code, schedule = self._code, self._schedule
-        turns = schedule.rows * self._convolution.batch * -(-schedule.width // schedule.tile.pixels)
+        turns = schedule.rows * self._convolution.batch * self._turns
         if (
             schedule.rows_outside
             or turns < 2

@@ -24,7 +24,6 @@ from litekiln.kernels.native.values import I32, I64, Value
 Slots = tuple[int, ...]  # the tap that meets each pixel of a window, or -1
 _GROUP = 4  # pixels that are finished together
 _MOST_DOTS = 160  # in one tile's code
-_SMALL_PLANE_BYTES = 4096
 
 
 def _cover(convolution: Convolution, pixel: int) -> list[tuple[int, Slots]]:
@@ -93,10 +92,7 @@ class _DepthwiseKernel:
     def emit(self, planes: range, record_bytes: int) -> Task:
         kernel, code, convolution = self._kernel, self._code, self._convolution
         bands = convolution.batch * convolution.height // self._rows
-        by_bands = (
-            convolution.source.plane_pitch * convolution.element_bytes > _SMALL_PLANE_BYTES
-            or convolution.plane_count < 4
-        )
+        by_bands = convolution.shares_pixels
         own = kernel.begin, kernel.end
         with code.loop(
             *((kernel.number(planes.start), kernel.number(planes.stop)) if by_bands else own)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.cpu.kernel import Kernel, Task, Workshop, stored_type
 from litekiln.kernels.cpu.tiling import pieces
+from litekiln.kernels.native.function import as_value
 from litekiln.kernels.native.values import Value, literal
 
 
@@ -20,15 +21,14 @@ def schedule_halo(workshop: Workshop, buffer: Buffer) -> Task:
                 code.store(value, code.offset(pointer, loop.index, lanes * size), first * size)
             first += lanes * rounds
 
-    with code.loop(kernel.begin, kernel.end) as planes:
-        plane = code.offset(storage, planes.index, layout.plane_pitch * size)
-        fill(plane, 0, layout.start)
-        if layout.row_pitch > row:
-            with code.loop(0, height) as rows:
-                fill(
-                    code.offset(plane, rows.index, layout.row_pitch * size),
-                    layout.start + row,
-                    layout.row_pitch - row,
-                )
-        fill(plane, layout.start + height * layout.row_pitch, layout.halo.bottom * layout.row_pitch)
-    return kernel.finish("halo", batch * layout.plane_count)
+    # Threads share out the rows, as they do in the kernel that writes the image.
+    with code.loop(0, layout.plane_count) as planes, code.loop(kernel.begin, kernel.end) as rows:
+        image, y = code.split(rows.index, height, batch)
+        start = code.linear(0, (image, layout.image_pitch), (planes.index, layout.plane_pitch))
+        plane = code.offset(storage, start, size)
+        with code.when(code.compare("eq", as_value(y), 0)):
+            fill(plane, 0, layout.start)
+        fill(code.offset(plane, y, layout.row_pitch * size), layout.start + row, layout.row_pitch - row)
+        with code.when(code.compare("eq", as_value(y), height - 1)):
+            fill(plane, layout.start + height * layout.row_pitch, layout.halo.bottom * layout.row_pitch)
+    return kernel.finish("halo", batch * height)
