@@ -36,6 +36,7 @@ CORES = (
     Core("A55", "cortex-a55", "neon-dot"),
     Core("A72", "cortex-a57", "neon"),
     Core("A76", "neoverse-n1", "neon-dot"),
+    Core("N2", "neoverse-n2", "neon-i8mm"),
 )
 
 
@@ -86,15 +87,15 @@ def main() -> None:
         parser.error(f"{arguments.mca} is not installed: it comes with LLVM, and --mca names another")
     loops_for, listings = cache(lambda target, dtype: inner_loops(TARGETS[target], dtype == "float32")), {}
     print("Inner loops as llvm-mca models them: a stand-in, not a timing.\n")
-    print("| Layer | Core (model) | Instructions | Spills | Products | Cycles | Share of peak |")
-    print("|---|---|--:|--:|--:|--:|--:|")
+    print("| Layer | Core (model) | Instructions | Spills | Products a cycle | Share of peak |")
+    print("|---|---|--:|--:|--:|--:|")
     for kind in ("pointwise", "depthwise"):
         for dtype, core in ((dtype, core) for dtype in ("float32", "int8") for core in CORES):
             loop = listings[f"{kind} {dtype}, {core.target}"] = loops_for(core.target, dtype)[kind]
             products, taken = useful_products(kind, loop), cycles(arguments.mca, core, loop.instructions)
             share = products / taken / _peak(arguments.mca, core, loop)
-            counts = f"{len(loop.instructions)} | {len(loop.spills)} | {products}"
-            print(f"| {kind} {dtype} | {core.name} ({core.model}) | {counts} | {taken:.1f} | {share:.0%} |")
+            counts = f"{len(loop.instructions)} | {len(loop.spills)} | {products / taken:.1f}"
+            print(f"| {kind} {dtype} | {core.name} ({core.model}) | {counts} | {share:.0%} |")
     for title, loop in listings.items() if arguments.assembly else ():
         print(f"\n### {title}\n\n```", *loop.instructions, "```", sep="\n")
 

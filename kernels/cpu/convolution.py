@@ -90,7 +90,7 @@ class Convolution:
 
     @property
     def shares_pixels(self) -> bool:
-        """Whether threads share out the rows rather than the channels. Each then keeps its own activations."""
+        """Whether threads share out rows rather than channels. Each then keeps its own activations."""
         return self.batch * self.height * self.width >= _MANY_PIXELS or self.plane_count < 4
 
     def roots(self, form: Form) -> tuple[Expr, Expr]:
@@ -139,9 +139,9 @@ def split_weights(weights: Array, convolution: Convolution) -> Array:
     uint8 weights less their zero point need 9 bits. What does not fit is nearly all zeros, and runs as
     a few more steps.
     """
-    dtype, parts = convolution.dot.weights, []
-    while dtype.size == 1 and weights.size and (weights.min() < -128 or weights.max() > 127):
-        parts.append(weights.clip(-128, 127))
+    dtype, least, parts = convolution.dot.weights, -127 if convolution.dot.adds_in_words else -128, []
+    while dtype.size == 1 and weights.size and (weights.min() < least or weights.max() > 127):
+        parts.append(weights.clip(least, 127))
         weights = weights - parts[-1]
     return np.stack([*parts, weights]).astype(dtype.numpy)
 

@@ -13,7 +13,7 @@ from litekiln.kernels.cpu import packing
 from litekiln.kernels.cpu.convolution import Convolution, Corner, Finisher, Sum, Variant
 from litekiln.kernels.cpu.kernel import Kernel, Task, stored_type
 from litekiln.kernels.cpu.nest import Loop, Strides
-from litekiln.kernels.cpu.tile import TileStep
+from litekiln.kernels.cpu.tile import TileStep, step_type
 from litekiln.kernels.cpu.tiling import Tile, choose_tile, pieces, registers_for
 from litekiln.kernels.native.function import Index, as_value
 from litekiln.kernels.native.values import I32, I64, VOID, Value, literal
@@ -32,6 +32,7 @@ class Schedule:
     rows_outside: bool  # the loop over rows encloses the one over tiles
     tile: Tile
     pattern: tuple[int, ...]  # of the units in a step, in elements
+    step: type[TileStep]
     packed: packing.Packed
     start: Buffer
 
@@ -50,12 +51,15 @@ def schedule_dense(convolution: Convolution, is_rarely_run: bool = False) -> lis
     ]
     variants, start = convolution.variants(tiles, len(units.offsets) >= _NEGLIGIBLE_EPILOGUE_UNITS)
     order = sorted(range(len(tiles)), key=variants.__getitem__, reverse=True)
-    packed = packing.pack(convolution, [tiles[number] for number in order], groups, len(pattern))
+    step = step_type(convolution.target, convolution.dot, tile.pixels, len(pattern))
+    packed = packing.pack(
+        convolution, [tiles[number] for number in order], groups, len(pattern), step.arranged
+    )
     rows_outside = rows * convolution.batch > 1 and (
         convolution.has_small_weights or len(tiles) == 1 or packed.batch_bytes > 0
     )
     convolution.workshop.weights.add(packed.weights)
-    schedule = Schedule(rows, width, is_flat, rows_outside, tile, pattern, packed, start)
+    schedule = Schedule(rows, width, is_flat, rows_outside, tile, pattern, step, packed, start)
     tasks, first = [], 0
     for variant, count in Counter(variants[number] for number in order).items():
         tasks.append(
@@ -97,9 +101,8 @@ def _rows(convolution: Convolution, is_flat: bool) -> tuple[int, int]:
 def _steps(convolution: Convolution, tile: Tile) -> tuple[list[packing.Units], tuple[int, ...]]:
     """Each group's units, and the pattern of a step: several units, where one is too little work."""
     contract, target = convolution.contract, convolution.target
-    options = (
-        [(4, False), (3, False), (2, False)] if target.is_neon or tile.pixels * tile.planes <= 12 else []
-    )
+    spans = (4, 2, 3) if target.multiplies_matrices else (4, 3, 2)
+    options = [(span, False) for span in spans] if target.is_neon or tile.pixels * tile.planes <= 12 else []
     if (
         not target.is_neon
         and tile.planes == 1
@@ -133,7 +136,7 @@ class _DenseKernel:
             tuple(distance * convolution.element_bytes for distance in schedule.pattern),
         )
         unit_bytes = packed.unit_bytes or variant.planes * packed.plane_bytes
-        self._step = TileStep(
+        self._step = schedule.step(
             kernel.target,
             convolution.dot,
             variant.planes,
@@ -235,12 +238,12 @@ class _DenseKernel:
         offsets = code.offset(record, 4 * packing.HEADER_FIELDS)
         with (
             self._prefetching(code.offset(weights, steps, step_bytes), steps, step_bytes, turn) as prefetch,
-            code.loop(0, steps, sums) as step,
+            code.loop(0, steps, self._step.regrouped(code, sums)) as step,
         ):
             prefetch(step.index)
             here = code.offset(inputs, self._field(offsets, step.index))
             self._step.emit(code, step.carried, here, code.offset(weights, step.index, step_bytes))
-        return step.carried
+        return self._step.regrouped(code, step.carried)[: pixels * planes]
 
     @contextmanager
     def _prefetching(

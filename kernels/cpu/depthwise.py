@@ -173,10 +173,10 @@ class _DepthwiseKernel:
     def _window(self, inputs: Value, row: int, x: int) -> Value:
         code, convolution, source = self._code, self._convolution, self._convolution.source
         lanes, depth, element = convolution.lanes, convolution.dot.depth, stored_type(convolution.dot.inputs)
-        offsets = [
-            (row * source.row_pitch + (x + pixel) * source.block) * convolution.element_bytes
-            for pixel in range(depth)
-        ]
+        offsets = [(x + pixel) * source.block * convolution.element_bytes for pixel in range(depth)]
+        inputs = code.offset(inputs, row * source.row_pitch * convolution.element_bytes)
+        if convolution.target.is_neon:  # its unaligned loads reach only 255 bytes from a pointer
+            inputs = code.opaque(inputs, "r")
         if source.block == lanes:
             pixels = code.load_fixed(element.vector(lanes * depth), inputs, offsets[0])
         else:

@@ -33,7 +33,9 @@ def dot_product(
         return code.binary("add", sums, code.binary("mul", *(code.resize(part, I32) for part in operands)))
     if dot.accumulates:
         return code.intrinsic(dot.intrinsic, sums.type, sums, *operands)
-    return code.binary("add", sums, code.intrinsic(dot.intrinsic, sums.type, *operands))
+    total = code.binary("add", sums, code.intrinsic(dot.intrinsic, sums.type, *operands))
+    # LLVM would turn a chain of these into a tree, for which it lacks the registers.
+    return code.opaque(total, "v") if target.x86_prefix else total
 
 
 def multiply_high(code: Function, target: Target, left: Value, right: Value, may_saturate: bool) -> Value:

@@ -86,8 +86,10 @@ class Planes:
     @cached_property
     def plane_pitch(self) -> int:
         pitch = self.start + (self.shape[1] + self.halo.bottom) * self.row_pitch
-        if self.plane_count == 1 or pitch * self.dtype.size < 4 * CACHE_LINE:
+        if self.plane_count == 1:
             return pitch
+        if pitch * self.dtype.size < 4 * CACHE_LINE:
+            return round_up(pitch, 16 // self.dtype.size)  # NEON's loads take offsets in these units
         return self._aligned(pitch) | CACHE_LINE // self.dtype.size  # odd lines spread planes over the sets
 
     @property

@@ -22,7 +22,9 @@ def dot_for(contract: Contract, target: Target) -> Dot:
     if contract.accumulator.is_float:
         return FLOAT_DOT
     fits_bytes = contract.input.dtype.size == contract.weights.dtype.size == 1 and has_fixed_weights(contract)
-    return target.byte_dot if target.byte_dot and fits_bytes else target.word_dot
+    if not (target.byte_dot and fits_bytes) or (target.byte_dot.adds_in_words and is_depthwise(contract)):
+        return target.word_dot
+    return target.byte_dot
 
 
 def halo_for(contract: Contract) -> Halo:

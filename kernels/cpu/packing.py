@@ -7,7 +7,7 @@ loop serves any window on any layout, and skips the steps whose weights are all 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,7 +72,13 @@ class Packed:
     batch_bytes: int = 0
 
 
-def pack(convolution: Convolution, tiles: Sequence[range], units: Sequence[Units], span: int) -> Packed:
+def pack(
+    convolution: Convolution,
+    tiles: Sequence[range],
+    units: Sequence[Units],
+    span: int,
+    arranged: Callable[[Array], Array],
+) -> Packed:
     """`units` has an entry for each group."""
     vector_bytes = convolution.lanes * convolution.dot.depth * convolution.dot.weights.size
     if convolution.weights is None:
@@ -101,22 +107,22 @@ def pack(convolution: Convolution, tiles: Sequence[range], units: Sequence[Units
             matrix[:, tile.start * convolution.lanes : tile.stop * convolution.lanes], own, span
         )
         records.append([len(offsets), position, tile.start, *(offsets * convolution.element_bytes).tolist()])
-        blocks.append(block.ravel())
+        blocks.append(arranged(block).view(matrix.dtype).ravel())
         position += block.nbytes
     return Packed(*_table(records), Buffer.constant(np.concatenate(blocks)), None, vector_bytes)
 
 
 def _pack_tile(matrix: Array, units: Units, span: int) -> tuple[Array, Array]:
-    """From [parts, channels, taps], the weights as [steps, span, channels, depth] and each step's offset."""
+    """From [parts, channels, taps], whole units as [steps, span, channels], and each step's offset."""
     parts, channels, depth = *matrix.shape[:2], units.taps.shape[1]
     ordered = matrix.take(units.taps.ravel(), axis=2)
     as_units = ordered.view(f"u{ordered.itemsize * depth}")  # moving whole units is several times as fast
-    steps = np.ascontiguousarray(as_units.swapaxes(1, 2)).reshape(-1, span * channels)
+    steps = np.ascontiguousarray(as_units.swapaxes(1, 2)).reshape(-1, span, channels)
     offsets = np.tile(units.offsets[::span], parts)
     if matrix.dtype.kind == "f":  # zero times infinity is NaN, so no step is idle
-        return steps.view(matrix.dtype), offsets
-    is_needed = steps.any(1) | (np.arange(len(steps)) == 0)  # the loop runs at least once
-    return steps[is_needed].view(matrix.dtype), offsets[is_needed]
+        return steps, offsets
+    is_needed = steps.any((1, 2)) | (np.arange(len(steps)) == 0)  # the loop runs at least once
+    return steps[is_needed], offsets[is_needed]
 
 
 def _table(records: list[list[int]]) -> tuple[Buffer, int]:

@@ -22,6 +22,7 @@ class Dot:
     depth: int
     intrinsic: str | None = None  # None multiplies with plain LLVM instructions
     accumulates: bool = False  # the intrinsic takes the running sums as its first operand
+    adds_in_words: bool = False  # two products are first added in 16 bits, so no weight may be -128
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Target:
     has_masks: bool = False  # loads and stores of any lanes at full speed
     permutes_bytes: bool = False  # looks 128 bytes up in one instruction
     is_neon: bool = False  # multiplies by one lane of a register, and narrows as NEON does
+    multiplies_matrices: bool = False  # of 2 x 8 bytes, at twice the rate of its byte dot product
 
     @property
     def vector_bytes(self) -> int:
@@ -108,27 +110,32 @@ NEON = Target(
     lanes=4,
     registers=32,
     word_dot=_words(1, "aarch64.neon.smull.v4i32"),
+    # Twice the rate of the words on a Cortex-A72, and half the memory on any core.
+    byte_dot=Dot(DType.INT8, DType.INT8, 4, adds_in_words=True),
     is_neon=True,
 )
 NEON_DOT = replace(
-    _extended(NEON, "neon-dot", "dotprod"), byte_dot=_bytes(DType.INT8, "aarch64.neon.sdot.v4i32.v16i8")
+    _extended(NEON, "neon-dot", "dotprod"),
+    processor=Processor("aarch64", "cortex-a55"),  # the least core that has it, and in-order, so order counts
+    byte_dot=_bytes(DType.INT8, "aarch64.neon.sdot.v4i32.v16i8"),
 )
+NEON_MATRIX = replace(_extended(NEON_DOT, "neon-i8mm", "i8mm"), multiplies_matrices=True)
 
 # The fastest of each architecture comes first.
 TARGETS = {
     target.name: target
-    for target in (AVX512_VNNI, AVX512_CASCADE, AVX512, AVX_VNNI, AVX2, NEON_DOT, NEON, PORTABLE)
+    for target in (AVX512_VNNI, AVX512_CASCADE, AVX512, AVX_VNNI, AVX2, NEON_MATRIX, NEON_DOT, NEON, PORTABLE)
 }
 
-_AT_HWCAP = 16
-_HWCAP_BITS = {"neon": 1, "dotprod": 20}
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_HWCAP_BITS = {"neon": (_AT_HWCAP, 1), "dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
 
 
 @cache
 def _host_features() -> frozenset[str]:
     if platform.machine() == "aarch64":  # LLVM would read /proc/cpuinfo, which emulators get wrong
-        capabilities = ctypes.CDLL(None).getauxval(_AT_HWCAP)
-        return frozenset(name for name, bit in _HWCAP_BITS.items() if capabilities >> bit & 1)
+        read = ctypes.CDLL(None).getauxval
+        return frozenset(name for name, (word, bit) in _HWCAP_BITS.items() if read(word) >> bit & 1)
     if platform.machine() == "x86_64":
         return frozenset(name for name, is_present in llvm.get_host_cpu_features().items() if is_present)
     return frozenset()

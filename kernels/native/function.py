@@ -107,6 +107,18 @@ class Function:
     def freeze(self, value: Value) -> Value:
         return self._pure(value.type, f"freeze {value}")
 
+    def opaque(self, value: Value, register_class: str) -> Value:
+        """The same value, which LLVM cannot combine with what gave it."""
+        return self._pure(
+            value.type, f'call {value.type.text} asm "", "={register_class},0"({value}) memory(none)'
+        )
+
+    def pinned(self, value: Value, register_class: str) -> Value:
+        """Like `opaque`. What gives it runs before the next such value's readers, which fixes a schedule."""
+        return self._effect(
+            value.type, f'call {value.type.text} asm sideeffect "", "={register_class},0"({value})'
+        )
+
     def linear(self, offset: Index, *terms: tuple[Index, int]) -> Index:
         """offset + the sum of index * factor"""
         known, total = 0, None

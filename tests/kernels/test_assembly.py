@@ -12,7 +12,8 @@ MULTIPLIES = {  # for floats, and for bytes
     "avx-vnni": ("vfmadd", "vpdpbusd"),
     "avx2": ("vfmadd", "vpmaddwd"),
     "neon-dot": ("fmla", "sdot"),
-    "neon": ("fmla", "smlal"),
+    "neon-i8mm": ("fmla", "smmla"),
+    "neon": ("fmla", ("smull", "smlal")),
 }
 
 
@@ -24,6 +25,8 @@ def test_a_pointwise_loop_multiplies_in_registers(name, is_float):
     assert all(line.startswith(MULTIPLIES[name][not is_float]) for line in loop.multiplies), loop.multiplies
     assert len(loop.multiplies) >= 8, "too few sums hide the instruction's latency"
     assert not loop.spills
-    if target.is_neon:  # by lane, so that few instructions are left for loads
+    if target.is_neon and (
+        is_float or name == "neon-dot"
+    ):  # by lane, so that few instructions are left for loads
         assert all(line.endswith("]") for line in loop.multiplies)
         assert len(loop.multiplies) > 0.7 * len(loop.instructions)
