@@ -22,6 +22,7 @@ from litekiln.kernels.primitives import Contract
 from litekiln.kernels.traversal import substitute
 
 _MANY_PIXELS = 96
+_FEWEST_SPREAD_UNITS = 12
 
 
 class Variant(NamedTuple):
@@ -92,6 +93,12 @@ class Convolution:
     def shares_pixels(self) -> bool:
         """Whether threads share out rows rather than channels. Each then keeps its own activations."""
         return self.batch * self.height * self.width >= _MANY_PIXELS or self.plane_count < 4
+
+    @property
+    def spare_ways(self) -> int:
+        """How many times over the channels fit in a vector, if the sums are long enough to gain by it."""
+        is_long = self.contract.depth >= _FEWEST_SPREAD_UNITS * self.dot.depth
+        return self.lanes // self.channels if is_long and self.weights is not None else 0
 
     def roots(self, form: Form) -> tuple[Expr, Expr]:
         """The output's address and value, flattened, with the channel as a plane and a lane."""

@@ -51,7 +51,7 @@ def schedule_dense(convolution: Convolution, is_rarely_run: bool = False) -> lis
     ]
     variants, start = convolution.variants(tiles, len(units.offsets) >= _NEGLIGIBLE_EPILOGUE_UNITS)
     order = sorted(range(len(tiles)), key=variants.__getitem__, reverse=True)
-    step = step_type(convolution.target, convolution.dot, tile.pixels, len(pattern))
+    step = step_type(convolution, tile.pixels, pattern)
     packed = packing.pack(
         convolution, [tiles[number] for number in order], groups, len(pattern), step.arranged
     )
@@ -98,19 +98,24 @@ def _rows(convolution: Convolution, is_flat: bool) -> tuple[int, int]:
     return pixels // width, width
 
 
+def _step_options(convolution: Convolution, tile: Tile) -> list[tuple[int, bool]]:
+    """(units in a step, whether they are the taps of a kernel row), best first."""
+    target, dot, columns = convolution.target, convolution.dot, convolution.contract.taps[1]
+    if target.is_neon:
+        spans = (2, 3) if dot.adds_in_words else (4, 2, 3) if target.multiplies_matrices else (4, 3, 2)
+        return [(span, False) for span in spans]
+    is_small = tile.pixels * tile.planes <= 12 and registers_for(convolution, tile) < target.registers
+    runs = [(span, False) for span in (4, 3, 2)]
+    rows = [(columns, True)] * (
+        tile.planes == 1 and columns > 1 and convolution.source.block % dot.depth == 0
+    )
+    return runs[::2] + rows if convolution.spare_ways > 1 else rows + runs * is_small
+
+
 def _steps(convolution: Convolution, tile: Tile) -> tuple[list[packing.Units], tuple[int, ...]]:
     """Each group's units, and the pattern of a step: several units, where one is too little work."""
     contract, target = convolution.contract, convolution.target
-    spans = (4, 2, 3) if target.multiplies_matrices else (4, 3, 2)
-    options = [(span, False) for span in spans] if target.is_neon or tile.pixels * tile.planes <= 12 else []
-    if (
-        not target.is_neon
-        and tile.planes == 1
-        and contract.taps[1] > 1
-        and convolution.source.block % convolution.dot.depth == 0
-    ):
-        options.insert(0, (contract.taps[1], True))
-    for span, columns_last in options:
+    for span, columns_last in _step_options(convolution, tile):
         if registers_for(convolution, tile, span if columns_last else 1) <= target.registers:
             groups = [
                 packing.find_units(convolution, group, columns_last) for group in range(contract.groups)
@@ -232,18 +237,18 @@ class _DenseKernel:
         )
         sums = [code.load_fixed(kind, start, plane * vector_bytes) for plane in range(planes)] * pixels
         step_bytes, steps = (
-            self._step.unit_bytes * len(self._step.units),
+            self._step.weight_bytes,
             self._field(record, packing.STEP_COUNT),
         )
         offsets = code.offset(record, 4 * packing.HEADER_FIELDS)
         with (
             self._prefetching(code.offset(weights, steps, step_bytes), steps, step_bytes, turn) as prefetch,
-            code.loop(0, steps, self._step.regrouped(code, sums)) as step,
+            code.loop(0, steps, self._step.entering(code, sums)) as step,
         ):
             prefetch(step.index)
             here = code.offset(inputs, self._field(offsets, step.index))
             self._step.emit(code, step.carried, here, code.offset(weights, step.index, step_bytes))
-        return self._step.regrouped(code, step.carried)[: pixels * planes]
+        return self._step.leaving(code, step.carried)[: pixels * planes]
 
     @contextmanager
     def _prefetching(

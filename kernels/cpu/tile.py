@@ -6,14 +6,16 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
 from litekiln.graph.tensor import Array
+from litekiln.kernels.cpu.convolution import Convolution
 from litekiln.kernels.cpu.instructions import dot_product, unit_type
 from litekiln.kernels.cpu.targets import Dot, Target
 from litekiln.kernels.native.function import Function
-from litekiln.kernels.native.values import I8, I16, I32, Type, Value, poison
+from litekiln.kernels.native.values import I8, I16, I32, Type, Value, poison, zero
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,16 @@ class TileStep:
     unit_bytes: int  # between the weights of one unit and of the next
     plane_bytes: int
 
-    def regrouped(self, code: Function, sums: list[Value]) -> list[Value]:
-        """From a vector for each pixel and plane to what the loop carries, or back."""
+    @property
+    def weight_bytes(self) -> int:
+        """How far a step moves through the weights."""
+        return self.unit_bytes * len(self.units)
+
+    def entering(self, code: Function, sums: list[Value]) -> list[Value]:
+        """From a vector for each pixel and plane to what the loop carries."""
+        return sums
+
+    def leaving(self, code: Function, sums: list[Value]) -> list[Value]:
         return sums
 
     def emit(self, code: Function, sums: list[Value], inputs: Value, weights: Value) -> None:
@@ -66,8 +76,8 @@ class TileStep:
             for plane in range(self.planes)
         ]
 
-    @staticmethod
-    def arranged(weights: Array) -> Array:
+    @classmethod
+    def arranged(cls, weights: Array) -> Array:
         """[steps, units, channels] of whole units, in the order in which `emit` reads their bytes."""
         return weights
 
@@ -113,8 +123,8 @@ class WordStep(TileStep):
                 )
                 sums[cell] = code.pinned(code.binary("add", sums[cell], wide), "w")
 
-    @staticmethod
-    def arranged(weights: Array) -> Array:
+    @classmethod
+    def arranged(cls, weights: Array) -> Array:
         halves = weights.view(np.uint16).reshape(len(weights), -1, 4, 2)
         return np.ascontiguousarray(halves.swapaxes(2, 3))
 
@@ -122,7 +132,7 @@ class WordStep(TileStep):
 class MatrixStep(TileStep):
     """For `smmla`, which takes two units of two pixels, and keeps two channels of both in one register."""
 
-    def regrouped(self, code: Function, sums: list[Value]) -> list[Value]:
+    def entering(self, code: Function, sums: list[Value]) -> list[Value]:
         planes = self.planes
         result = sums + sums[-planes:] * (len(sums) // planes % 2)
         for first in range(0, len(result), 2 * planes):
@@ -131,6 +141,8 @@ class MatrixStep(TileStep):
                 result[cell] = code.shuffle(upper, (0, 1, 4, 5), lower)
                 result[cell + planes] = code.shuffle(upper, (2, 3, 6, 7), lower)
         return result
+
+    leaving = entering
 
     def emit(self, code: Function, sums: list[Value], inputs: Value, weights: Value) -> None:
         pixels, planes = len(sums) // self.planes, self.planes
@@ -150,15 +162,66 @@ class MatrixStep(TileStep):
                 columns,
             )
 
-    @staticmethod
-    def arranged(weights: Array) -> Array:
+    @classmethod
+    def arranged(cls, weights: Array) -> Array:
         return np.ascontiguousarray(weights.reshape(len(weights), -1, 2, weights.shape[2]).swapaxes(2, 3))
 
 
-def step_type(target: Target, dot: Dot, pixels: int, units: int) -> type[TileStep]:
-    if target.multiplies_matrices and dot is target.byte_dot and pixels > 1 and units % 2 == 0:
+class HalvedStep(TileStep):
+    """For channels that fill at most half a vector: neighbouring lanes take neighbouring units."""
+
+    ways: ClassVar[int] = 2
+
+    @property
+    def weight_bytes(self) -> int:
+        return super().weight_bytes // self.ways
+
+    def entering(self, code: Function, sums: list[Value]) -> list[Value]:
+        lanes = self.target.lanes
+        order = [lanes if lane % self.ways else lane // self.ways for lane in range(lanes)]
+        return [code.shuffle(start, order, zero(start.type)) for start in sums]
+
+    def leaving(self, code: Function, sums: list[Value]) -> list[Value]:
+        lanes, opcode = range(self.target.lanes), "fadd" if self.dot.inputs.is_float else "add"
+        for distance in range(1, self.ways // 2 + 1):
+            sums = [
+                code.binary(opcode, part, code.shuffle(part, [lane ^ distance for lane in lanes]))
+                for part in sums
+            ]
+        return [code.shuffle(part, [lane * self.ways % len(lanes) for lane in lanes]) for part in sums]
+
+    def emit(self, code: Function, sums: list[Value], inputs: Value, weights: Value) -> None:
+        unit, lanes = unit_type(self.dot), self.target.lanes
+        for number, start in enumerate(self.units[:: self.ways]):
+            vector = code.load_fixed(unit.vector(lanes), weights, number * self.unit_bytes)
+            for pixel, total in enumerate(sums):
+                run = code.load_fixed(unit.vector(self.ways), inputs, start + pixel * self.pixel_bytes)
+                repeated = code.shuffle(run, [lane % self.ways for lane in range(lanes)])
+                sums[pixel] = dot_product(code, self.target, self.dot, total, repeated, vector)
+
+    @classmethod
+    def arranged(cls, weights: Array) -> Array:
+        steps, _, lanes = weights.shape
+        used = weights[..., : lanes // cls.ways].reshape(steps, -1, cls.ways, lanes // cls.ways)
+        return np.ascontiguousarray(used.swapaxes(2, 3))
+
+
+class QuarteredStep(HalvedStep):
+    ways = 4
+
+
+def step_type(convolution: Convolution, pixels: int, pattern: tuple[int, ...]) -> type[TileStep]:
+    """`pattern` is where the units of a step are, in elements."""
+    target, dot = convolution.target, convolution.dot
+    if target.multiplies_matrices and dot is target.byte_dot and pixels > 1 and len(pattern) % 2 == 0:
         return MatrixStep
-    return WordStep if dot.adds_in_words else TileStep
+    if dot.adds_in_words:
+        return WordStep
+    is_one_run = pattern == tuple(range(0, len(pattern) * dot.depth, dot.depth))
+    for step in (QuarteredStep, HalvedStep):
+        if is_one_run and len(pattern) % step.ways == 0 and step.ways <= convolution.spare_ways:
+            return step
+    return TileStep
 
 
 class _Reader:

@@ -109,7 +109,9 @@ def aarch64():
 
 
 @on_x86
-@pytest.mark.parametrize(("processor", "target"), [("cortex-a53", "neon"), ("cortex-a76", "neon-dot"), ("max", "neon-i8mm")])
+@pytest.mark.parametrize(
+    ("processor", "target"), [("cortex-a53", "neon"), ("cortex-a76", "neon-dot"), ("max", "neon-i8mm")]
+)
 def test_aarch64(aarch64, recorded, outside, processor, target):
     detect = "from litekiln.kernels.cpu.targets import runnable_targets; print(runnable_targets()[0])"
     assert run(aarch64, processor, "-c", detect, cwd=outside).strip() == target

@@ -105,6 +105,15 @@ def test_one_output_channel_and_one_pixel(backend, scheme):
     assert_conforms(backend, layers.graph())
 
 
+@pytest.mark.parametrize("scheme", ["float32", "int8", "uint8", "int16"])
+def test_few_output_channels_share_a_vector_with_their_own_later_inputs(backend, scheme):
+    cases = [
+        ((1, 5, 9, 64), (outputs, size, size, 64), stepping((size, 1)))
+        for outputs, size in ((1, 1), (2, 3), (4, 1), (7, 3), (8, 1))
+    ]
+    assert_conforms(backend, graph_of(scheme, "CONV_2D", cases))
+
+
 @pytest.mark.parametrize("scheme", ["int8", "int16", "int16-int32"])
 def test_multipliers_from_vanishing_to_above_one(backend, scheme):
     scales = np.array([0, 1e-20, 3e-10, 2e-9, 1e-6, 0.25, 0.5, 0.99999994, 1, 1.5, 37], np.float32)
