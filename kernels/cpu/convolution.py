@@ -22,7 +22,6 @@ from litekiln.kernels.primitives import Contract
 from litekiln.kernels.traversal import substitute
 
 _MANY_PIXELS = 96
-_FEWEST_SPREAD_UNITS = 12
 
 
 class Variant(NamedTuple):
@@ -49,6 +48,7 @@ class Sum(NamedTuple):
     y: int
     x: int
     plane: int
+    pixels: int = 1  # a thin layer has several in a vector, end to end
 
 
 class Convolution:
@@ -95,10 +95,8 @@ class Convolution:
         return self.batch * self.height * self.width >= _MANY_PIXELS or self.plane_count < 4
 
     @property
-    def spare_ways(self) -> int:
-        """How many times over the channels fit in a vector, if the sums are long enough to gain by it."""
-        is_long = self.contract.depth >= _FEWEST_SPREAD_UNITS * self.dot.depth
-        return self.lanes // self.channels if is_long and self.weights is not None else 0
+    def pixels_per_vector(self) -> int:
+        return max(self.lanes // self.channels, 1)
 
     def roots(self, form: Form) -> tuple[Expr, Expr]:
         """The output's address and value, flattened, with the channel as a plane and a lane."""
@@ -174,12 +172,14 @@ class Finisher:
     def _point(self, corner: Corner, item: Sum) -> Point:
         convolution, variant = self._convolution, self._variant
         count = variant.last_lanes if item.plane == variant.planes - 1 else convolution.lanes
-        positions = [
-            *map(Position, corner, (0, item.y, item.x, item.plane)),
-            Position(0, 0, tuple(range(count))),
-        ]
+        positions = list(map(Position, corner, (0, item.y, item.x, item.plane)))
+        if item.pixels > 1:
+            positions[2] = Position(
+                corner.x, item.x, tuple(lane // count for lane in range(count * item.pixels))
+            )
+        positions.append(Position(0, 0, tuple(range(count)) * item.pixels))
         return Point(
             dict(zip(convolution.axes, positions, strict=True)),
-            count,
+            count * item.pixels,
             {convolution.epilogue.sums: item.value},
         )

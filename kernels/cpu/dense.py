@@ -13,8 +13,9 @@ from litekiln.kernels.cpu import packing
 from litekiln.kernels.cpu.convolution import Convolution, Corner, Finisher, Sum, Variant
 from litekiln.kernels.cpu.kernel import Kernel, Task, stored_type
 from litekiln.kernels.cpu.nest import Loop, Strides
-from litekiln.kernels.cpu.tile import TileStep, step_type
-from litekiln.kernels.cpu.tiling import Tile, choose_tile, pieces, registers_for
+from litekiln.kernels.cpu.steps import StepPlan, plan_steps
+from litekiln.kernels.cpu.thin import gather_pixels
+from litekiln.kernels.cpu.tiling import Tile, choose_tile, pieces
 from litekiln.kernels.native.function import Index, as_value
 from litekiln.kernels.native.values import I32, I64, VOID, Value, literal
 
@@ -31,8 +32,7 @@ class Schedule:
     is_flat: bool
     rows_outside: bool  # the loop over rows encloses the one over tiles
     tile: Tile
-    pattern: tuple[int, ...]  # of the units in a step, in elements
-    step: type[TileStep]
+    step: StepPlan
     packed: packing.Packed
     start: Buffer
 
@@ -42,8 +42,8 @@ def schedule_dense(convolution: Convolution, is_rarely_run: bool = False) -> lis
     rows, width = _rows(convolution, is_flat)
     units = packing.find_units(convolution)
     tile = Tile(min(width, 4), 1) if is_rarely_run else choose_tile(convolution, width, len(units.offsets))
-    groups, pattern = _steps(convolution, tile)
-    per_group = convolution.plane_count // len(groups)
+    step = plan_steps(convolution, tile, units)
+    per_group = convolution.plane_count // len(step.groups)
     tiles = [
         range(first, min(first + tile.planes, start + per_group))
         for start in range(0, convolution.plane_count, per_group)
@@ -51,15 +51,14 @@ def schedule_dense(convolution: Convolution, is_rarely_run: bool = False) -> lis
     ]
     variants, start = convolution.variants(tiles, len(units.offsets) >= _NEGLIGIBLE_EPILOGUE_UNITS)
     order = sorted(range(len(tiles)), key=variants.__getitem__, reverse=True)
-    step = step_type(convolution, tile.pixels, pattern)
     packed = packing.pack(
-        convolution, [tiles[number] for number in order], groups, len(pattern), step.arranged
+        convolution, [tiles[number] for number in order], step.groups, len(step.pattern), step.arranged
     )
     rows_outside = rows * convolution.batch > 1 and (
         convolution.has_small_weights or len(tiles) == 1 or packed.batch_bytes > 0
     )
     convolution.workshop.weights.add(packed.weights)
-    schedule = Schedule(rows, width, is_flat, rows_outside, tile, pattern, step, packed, start)
+    schedule = Schedule(rows, width, is_flat, rows_outside, tile, step, packed, start)
     tasks, first = [], 0
     for variant, count in Counter(variants[number] for number in order).items():
         tasks.append(
@@ -98,34 +97,6 @@ def _rows(convolution: Convolution, is_flat: bool) -> tuple[int, int]:
     return pixels // width, width
 
 
-def _step_options(convolution: Convolution, tile: Tile) -> list[tuple[int, bool]]:
-    """(units in a step, whether they are the taps of a kernel row), best first."""
-    target, dot, columns = convolution.target, convolution.dot, convolution.contract.taps[1]
-    if target.is_neon:
-        spans = (2, 3) if dot.adds_in_words else (4, 2, 3) if target.multiplies_matrices else (4, 3, 2)
-        return [(span, False) for span in spans]
-    is_small = tile.pixels * tile.planes <= 12 and registers_for(convolution, tile) < target.registers
-    runs = [(span, False) for span in (4, 3, 2)]
-    rows = [(columns, True)] * (
-        tile.planes == 1 and columns > 1 and convolution.source.block % dot.depth == 0
-    )
-    return runs[::2] + rows if convolution.spare_ways > 1 else rows + runs * is_small
-
-
-def _steps(convolution: Convolution, tile: Tile) -> tuple[list[packing.Units], tuple[int, ...]]:
-    """Each group's units, and the pattern of a step: several units, where one is too little work."""
-    contract, target = convolution.contract, convolution.target
-    for span, columns_last in _step_options(convolution, tile):
-        if registers_for(convolution, tile, span if columns_last else 1) <= target.registers:
-            groups = [
-                packing.find_units(convolution, group, columns_last) for group in range(contract.groups)
-            ]
-            patterns = {units.pattern(span) for units in groups}
-            if len(patterns) == 1 and (pattern := patterns.pop()):
-                return groups, pattern
-    return [packing.find_units(convolution, group) for group in range(contract.groups)], (0,)
-
-
 class _DenseKernel:
     def __init__(self, convolution: Convolution, schedule: Schedule, variant: Variant) -> None:
         self._convolution, self._schedule, self._variant = convolution, schedule, variant
@@ -138,10 +109,10 @@ class _DenseKernel:
         self._finisher = Finisher(convolution, kernel, variant)
         packed, units = (
             schedule.packed,
-            tuple(distance * convolution.element_bytes for distance in schedule.pattern),
+            tuple(distance * convolution.element_bytes for distance in schedule.step.pattern),
         )
         unit_bytes = packed.unit_bytes or variant.planes * packed.plane_bytes
-        self._step = schedule.step(
+        self._step = schedule.step.kind(
             kernel.target,
             convolution.dot,
             variant.planes,
@@ -149,6 +120,7 @@ class _DenseKernel:
             convolution.pixel_bytes,
             unit_bytes,
             packed.plane_bytes,
+            schedule.step.ways,
         )
 
     def emit(self, tiles: range, tile_count: int) -> Task:
@@ -271,7 +243,9 @@ class _DenseKernel:
         yield lambda step: code.call("llvm.prefetch.p0", VOID, code.offset(ahead, step, pace), *hints)
 
     def _in_memory_order(self, sums: list[Value], pixels: int) -> list[list[Sum]]:
-        planes = self._variant.planes
+        planes, convolution = self._variant.planes, self._convolution
+        if convolution.pixels_per_vector > 1:
+            return [gather_pixels(self._code, sums, self._step.ways, pixels, convolution.channels)]
         cells = [
             Sum(value, 0, *cell)
             for value, cell in zip(sums, itertools.product(range(pixels), range(planes)), strict=True)

@@ -14,6 +14,7 @@ import numpy as np
 
 from litekiln.graph.tensor import Array
 from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.cpu.access import Place, load_lanes
 from litekiln.kernels.cpu.convolution import Convolution, Corner, Finisher, Sum, Variant, split_weights
 from litekiln.kernels.cpu.instructions import dot_product, unit_type
 from litekiln.kernels.cpu.kernel import Kernel, Task, stored_type
@@ -60,7 +61,8 @@ def _packed(convolution: Convolution, shapes: list[Slots]) -> Array:
     assert convolution.weights is not None
     lanes, parts = convolution.lanes, split_weights(convolution.weights, convolution)
     parts = parts.reshape(len(parts), convolution.channels, *convolution.contract.taps)
-    parts = np.pad(parts, [(0, 0), (0, -convolution.channels % lanes), (0, 0), (0, 1)])[..., np.array(shapes)]
+    parts = np.tile(parts, (1, convolution.pixels_per_vector, 1, 1))
+    parts = np.pad(parts, [(0, 0), (0, -parts.shape[1] % lanes), (0, 0), (0, 1)])[..., np.array(shapes)]
     return parts.reshape(len(parts), -1, lanes, *parts.shape[2:]).transpose(1, 0, 3, 4, 2, 5)
 
 
@@ -79,6 +81,7 @@ class _DepthwiseKernel:
         self._input = kernel.pointer(kernel.memory.storage(convolution.contract.input))
         self._planes, self._weights, self._start = map(kernel.pointer, constants)
         self._finisher = Finisher(convolution, kernel, variant)
+        self._each = convolution.pixels_per_vector
         self._rows, self._pixels = self._tile_shape()
 
     def _tile_shape(self) -> tuple[int, int]:
@@ -87,7 +90,7 @@ class _DepthwiseKernel:
         pixels = 8 if dots <= 6 or convolution.width < 8 else _GROUP
         shares_rows = contract.window.stride[0] < contract.taps[0] and contract.window.dilation[0] == 1
         has_room = convolution.target.registers > 16 and 2 * pixels * dots <= _MOST_DOTS
-        return 2 if shares_rows and has_room and convolution.height % 2 == 0 else 1, pixels
+        return 2 if shares_rows and has_room and convolution.height % 2 == 0 else 1, pixels * self._each
 
     def emit(self, planes: range, record_bytes: int) -> Task:
         kernel, code, convolution = self._kernel, self._code, self._convolution
@@ -119,9 +122,11 @@ class _DepthwiseKernel:
 
     def _first_sum(self, plane: Index) -> Value:
         kind = stored_type(self._convolution.epilogue.sums.dtype).vector(self._convolution.lanes)
-        return self._code.load_fixed(
+        start = self._code.load_fixed(
             kind, self._code.offset(self._start, plane, self._convolution.target.vector_bytes)
         )
+        period = self._convolution.channels if self._each > 1 else kind.lanes
+        return self._code.shuffle(start, [lane % period for lane in range(kind.lanes)])
 
     def _band(self, plane: Value, weights: Value, band: Index) -> None:
         code, convolution, source = self._code, self._convolution, self._convolution.source
@@ -145,12 +150,12 @@ class _DepthwiseKernel:
             done += pixels * count
 
     def _tile(self, inputs: Value, weights: Value, corner: Corner, pixels: int) -> None:
-        for first, row in itertools.product(range(0, pixels, _GROUP), range(self._rows)):
-            group = range(first, min(first + _GROUP, pixels))
+        each = self._each
+        for first, row in itertools.product(range(0, pixels, _GROUP * each), range(self._rows)):
+            group = range(first, min(first + _GROUP * each, pixels), each)
             sums = self._sum_group(inputs, weights, self._first_sum(corner.plane), row, group)
-            self._finisher.finish(
-                corner, [[Sum(value, row, pixel, 0) for value, pixel in zip(sums, group, strict=True)]]
-            )
+            run = [Sum(value, row, x, 0, min(each, pixels - x)) for value, x in zip(sums, group, strict=True)]
+            self._finisher.finish(corner, [run])
 
     def _sum_group(self, inputs: Value, weights: Value, start: Value, row: int, group: range) -> list[Value]:
         convolution, contract = self._convolution, self._convolution.contract
@@ -177,6 +182,8 @@ class _DepthwiseKernel:
         inputs = code.offset(inputs, row * source.row_pitch * convolution.element_bytes)
         if convolution.target.is_neon:  # its unaligned loads reach only 255 bytes from a pointer
             inputs = code.opaque(inputs, "r")
+        if self._each > 1:
+            return self._thin_window(inputs, x)
         if source.block == lanes:
             pixels = code.load_fixed(element.vector(lanes * depth), inputs, offsets[0])
         else:
@@ -187,3 +194,17 @@ class _DepthwiseKernel:
             pixels, [pixel * lanes + lane for lane in range(lanes) for pixel in range(depth)]
         )
         return code.reinterpret(by_channel, self._unit.scalar)
+
+    def _thin_window(self, row: Value, x: int) -> Value:
+        """Of each of the pixels that share a vector."""
+        convolution, block = self._convolution, self._convolution.source.block
+        stride, depth = convolution.contract.window.stride[1], convolution.dot.depth
+        pattern = tuple(
+            (pixel * stride + tap) * block + channel
+            for pixel, channel, tap in itertools.product(
+                *map(range, (self._each, convolution.channels, depth))
+            )
+        )
+        kind = stored_type(convolution.dot.inputs).vector(convolution.lanes * depth)
+        window = load_lanes(self._kernel, kind, Place(row, x * block, pattern), may_overrun=True)
+        return self._code.reinterpret(window, self._unit.scalar)

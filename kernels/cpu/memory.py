@@ -94,13 +94,10 @@ def _choose_layouts(plan: Plan, lanes: int) -> dict[Buffer, Planes]:
             is_image = step.output.shape[1] * step.output.shape[2] > 1
             wants_planes.update([step.input, step.output] if is_image else [])
             wants_rows.add(step.weights)
-            # A window over a few channels is one run of memory in NHWC.
-            if step.groups == 1 and step.input.shape[3] < min(lanes, 8) and step.input.shape[3] != 4:
-                wants_rows.add(step.input)
         wants_rows.update(_awkward_in_planes(step, lanes))
     layouts = {}
     for buffer in filter(plan.is_private, wants_planes | set(halos)):
-        is_blocked = buffer in wants_planes and buffer not in wants_rows and buffer.shape[3] > 2
+        is_blocked = buffer in wants_planes and buffer not in wants_rows and 2 * buffer.shape[3] > lanes
         halo = halos.get(buffer, Halo())
         if is_blocked or any(halo.sides):
             layouts[buffer] = Planes(

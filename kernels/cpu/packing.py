@@ -107,8 +107,8 @@ def pack(
             matrix[:, tile.start * convolution.lanes : tile.stop * convolution.lanes], own, span
         )
         records.append([len(offsets), position, tile.start, *(offsets * convolution.element_bytes).tolist()])
-        blocks.append(arranged(block).view(matrix.dtype).ravel())
-        position += block.nbytes
+        blocks.append(arranged(block).view(np.uint8).ravel())
+        position += blocks[-1].nbytes
     return Packed(*_table(records), Buffer.constant(np.concatenate(blocks)), None, vector_bytes)
 
 

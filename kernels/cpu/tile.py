@@ -6,16 +6,14 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 import numpy as np
 
 from litekiln.graph.tensor import Array
-from litekiln.kernels.cpu.convolution import Convolution
 from litekiln.kernels.cpu.instructions import dot_product, unit_type
 from litekiln.kernels.cpu.targets import Dot, Target
 from litekiln.kernels.native.function import Function
-from litekiln.kernels.native.values import I8, I16, I32, Type, Value, poison, zero
+from litekiln.kernels.native.values import F16, F32, I8, I16, I32, Type, Value, poison
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class TileStep:
     pixel_bytes: int
     unit_bytes: int  # between the weights of one unit and of the next
     plane_bytes: int
+    ways: int = 1  # how many pixels a vector holds after the loop
 
     @property
     def weight_bytes(self) -> int:
@@ -52,12 +51,15 @@ class TileStep:
         is_shared = len(offsets) < len(work) and not target.is_neon  # then finish with each input at once
         for offset, unit, pixel in sorted(work) if is_shared else work:
             vectors = [
-                weight_reader.run(place, target.lanes)
+                self._weights(weight_reader, place)
                 for place in self._places[unit * planes : (unit + 1) * planes]
             ]
             repeated = input_reader.repeated(offset, target.lanes)
             for cell, vector in enumerate(vectors, pixel * planes):
                 sums[cell] = dot_product(code, target, self.dot, sums[cell], repeated, vector)
+
+    def _weights(self, reader: _Reader, place: int) -> Value:
+        return reader.run(place, self.target.lanes)
 
     def _work(self, pixels: int) -> list[tuple[int, int, int]]:
         """(where its inputs are, unit, pixel)"""
@@ -76,8 +78,8 @@ class TileStep:
             for plane in range(self.planes)
         ]
 
-    @classmethod
-    def arranged(cls, weights: Array) -> Array:
+    @staticmethod
+    def arranged(weights: Array, ways: int) -> Array:
         """[steps, units, channels] of whole units, in the order in which `emit` reads their bytes."""
         return weights
 
@@ -123,8 +125,8 @@ class WordStep(TileStep):
                 )
                 sums[cell] = code.pinned(code.binary("add", sums[cell], wide), "w")
 
-    @classmethod
-    def arranged(cls, weights: Array) -> Array:
+    @staticmethod
+    def arranged(weights: Array, ways: int) -> Array:
         halves = weights.view(np.uint16).reshape(len(weights), -1, 4, 2)
         return np.ascontiguousarray(halves.swapaxes(2, 3))
 
@@ -162,66 +164,24 @@ class MatrixStep(TileStep):
                 columns,
             )
 
-    @classmethod
-    def arranged(cls, weights: Array) -> Array:
+    @staticmethod
+    def arranged(weights: Array, ways: int) -> Array:
         return np.ascontiguousarray(weights.reshape(len(weights), -1, 2, weights.shape[2]).swapaxes(2, 3))
 
 
-class HalvedStep(TileStep):
-    """For channels that fill at most half a vector: neighbouring lanes take neighbouring units."""
-
-    ways: ClassVar[int] = 2
+class HalfStep(TileStep):
+    """Float weights are kept in 16 bits, and widened as they are loaded."""
 
     @property
     def weight_bytes(self) -> int:
-        return super().weight_bytes // self.ways
+        return super().weight_bytes // 2
 
-    def entering(self, code: Function, sums: list[Value]) -> list[Value]:
-        lanes = self.target.lanes
-        order = [lanes if lane % self.ways else lane // self.ways for lane in range(lanes)]
-        return [code.shuffle(start, order, zero(start.type)) for start in sums]
+    def _weights(self, reader: _Reader, place: int) -> Value:
+        return reader.widened(place // 2, self.target.lanes)
 
-    def leaving(self, code: Function, sums: list[Value]) -> list[Value]:
-        lanes, opcode = range(self.target.lanes), "fadd" if self.dot.inputs.is_float else "add"
-        for distance in range(1, self.ways // 2 + 1):
-            sums = [
-                code.binary(opcode, part, code.shuffle(part, [lane ^ distance for lane in lanes]))
-                for part in sums
-            ]
-        return [code.shuffle(part, [lane * self.ways % len(lanes) for lane in lanes]) for part in sums]
-
-    def emit(self, code: Function, sums: list[Value], inputs: Value, weights: Value) -> None:
-        unit, lanes = unit_type(self.dot), self.target.lanes
-        for number, start in enumerate(self.units[:: self.ways]):
-            vector = code.load_fixed(unit.vector(lanes), weights, number * self.unit_bytes)
-            for pixel, total in enumerate(sums):
-                run = code.load_fixed(unit.vector(self.ways), inputs, start + pixel * self.pixel_bytes)
-                repeated = code.shuffle(run, [lane % self.ways for lane in range(lanes)])
-                sums[pixel] = dot_product(code, self.target, self.dot, total, repeated, vector)
-
-    @classmethod
-    def arranged(cls, weights: Array) -> Array:
-        steps, _, lanes = weights.shape
-        used = weights[..., : lanes // cls.ways].reshape(steps, -1, cls.ways, lanes // cls.ways)
-        return np.ascontiguousarray(used.swapaxes(2, 3))
-
-
-class QuarteredStep(HalvedStep):
-    ways = 4
-
-
-def step_type(convolution: Convolution, pixels: int, pattern: tuple[int, ...]) -> type[TileStep]:
-    """`pattern` is where the units of a step are, in elements."""
-    target, dot = convolution.target, convolution.dot
-    if target.multiplies_matrices and dot is target.byte_dot and pixels > 1 and len(pattern) % 2 == 0:
-        return MatrixStep
-    if dot.adds_in_words:
-        return WordStep
-    is_one_run = pattern == tuple(range(0, len(pattern) * dot.depth, dot.depth))
-    for step in (QuarteredStep, HalvedStep):
-        if is_one_run and len(pattern) % step.ways == 0 and step.ways <= convolution.spare_ways:
-            return step
-    return TileStep
+    @staticmethod
+    def arranged(weights: Array, ways: int) -> Array:
+        return weights.view(np.float32).astype(np.float16)
 
 
 class _Reader:
@@ -251,6 +211,11 @@ class _Reader:
             return self._code.load_fixed(self._unit.vector(lanes), self._pointer, offset)
         register, lane = self._register(offset)
         return self._code.shuffle(register, range(lane, lane + lanes))
+
+    def widened(self, offset: int, lanes: int) -> Value:
+        return self._code.convert(
+            "fpext", self._code.load_fixed(F16.vector(lanes), self._pointer, offset), F32
+        )
 
     def picked(self, offsets: Sequence[int]) -> Value:
         """A vector of these units."""

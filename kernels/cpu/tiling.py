@@ -38,6 +38,8 @@ def choose_tile(convolution: Convolution, width: int, units: int) -> Tile:
 def registers_for(convolution: Convolution, tile: Tile, span: int = 1) -> int:
     target, dot = convolution.target, convolution.dot
     sums = tile.pixels * tile.planes
+    if convolution.pixels_per_vector > 1 and not target.is_neon:  # a step holds several vectors of weights
+        return sums + target.registers // 4 + 4
     if _has_matrices(convolution) and tile.pixels > 1:
         pairs = -(-tile.pixels // 2)
         return 2 * pairs * tile.planes + pairs + 6
@@ -78,5 +80,5 @@ def _cycles(convolution: Convolution, tile: Tile, units: int) -> float:
     if convolution.workshop.memory.is_blocked(output):
         stores = tile.planes * -(-tile.pixels // together) * together
     else:
-        stores = sums
+        stores = -(-sums // (1 << convolution.pixels_per_vector.bit_length() - 1))
     return units * step + 0.5 * sums + 0.7 * stores + 12

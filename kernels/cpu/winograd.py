@@ -99,7 +99,8 @@ def choose_winograd(convolution: Convolution) -> Winograd | None:
     if not is_plain or convolution.weights is None or not contract.accumulator.is_float:
         return None
     pixels = convolution.batch * convolution.height * convolution.width
-    costs: dict[Winograd | None, float] = {None: 0.85 * _product_cycles(convolution, 9, pixels)}
+    direct = _product_cycles(convolution, 9, pixels) / convolution.pixels_per_vector
+    costs: dict[Winograd | None, float] = {None: 0.85 * direct}
     for method in _CANDIDATES:
         if (
             min(convolution.height, convolution.width) >= method.outputs

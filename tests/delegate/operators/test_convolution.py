@@ -106,12 +106,23 @@ def test_one_output_channel_and_one_pixel(backend, scheme):
 
 
 @pytest.mark.parametrize("scheme", ["float32", "int8", "uint8", "int16"])
-def test_few_output_channels_share_a_vector_with_their_own_later_inputs(backend, scheme):
-    cases = [
-        ((1, 5, 9, 64), (outputs, size, size, 64), stepping((size, 1)))
-        for outputs, size in ((1, 1), (2, 3), (4, 1), (7, 3), (8, 1))
-    ]
-    assert_conforms(backend, graph_of(scheme, "CONV_2D", cases))
+def test_thin_layers_put_several_pixels_in_a_vector(backend, scheme):
+    layers = Layers(scheme)
+    for outputs, size, depth in (
+        (1, 1, 64),
+        (1, 3, 8),
+        (2, 3, 5),
+        (3, 1, 16),
+        (4, 2, 2),
+        (7, 3, 32),
+        (8, 3, 3),
+    ):
+        layers.layer("CONV_2D", (1, 5, 37, depth), (outputs, size, size, depth), **stepping((1, size)))
+    for channels, size, stride in ((2, 3, 1), (3, 3, 2), (4, 5, 1), (5, 2, 3), (8, 3, 1), (8, 3, 2)):
+        layers.layer(
+            "DEPTHWISE_CONV_2D", (1, 4, 75, channels), (1, size, size, channels), **stepping((1, stride))
+        )
+    assert_conforms(backend, layers.graph())
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int16", "int16-int32"])
