@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
@@ -30,7 +32,8 @@ from litekiln.kernels.cpu.sharing import threads_worth
 from litekiln.kernels.cpu.staging import isolate_halos, stage_operands
 from litekiln.kernels.cpu.targets import Target
 from litekiln.kernels.cpu.winograd import choose_winograd
-from litekiln.kernels.native.jit import compile_object
+from litekiln.kernels.native.batches import Batches
+from litekiln.kernels.native.function import Module
 from litekiln.kernels.passes.loops import Repeat
 from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, Pass, run_passes
 from litekiln.kernels.passes.plan import Plan, make_plan, place_in_arena
@@ -45,7 +48,9 @@ class Scheduled:
     retries: dict[Primitive, list[Task]]  # what to run after a step that raises DOUBT
 
 
-def schedule(computation: Computation, target: Target) -> Scheduled:
+def schedule(
+    computation: Computation, target: Target, on_progress: Callable[[Module], None] = lambda _: None
+) -> Scheduled:
     passes: tuple[Pass, ...] = (
         *SIMPLIFY,
         partial(reshape_contracts, target),
@@ -56,7 +61,9 @@ def schedule(computation: Computation, target: Target) -> Scheduled:
     )
     plan = make_plan(run_passes(computation, passes))
     scheduled = Scheduled(plan, Workshop(target, Memory(plan, target)), [], {})
-    scheduled.tasks.extend(_tasks_for(scheduled, step) for step in plan.steps)
+    for step in plan.steps:
+        scheduled.tasks.append(_tasks_for(scheduled, step))
+        on_progress(scheduled.workshop.module)
     return scheduled
 
 
@@ -88,16 +95,20 @@ def _contract_tasks(scheduled: Scheduled, convolution: Convolution) -> list[Task
 
 def compile_computation(computation: Computation, target: Target) -> Artifact:
     """What `CpuProgram` loads. The blobs are the code, the shape-dependent tables, and the weights."""
-    scheduled = schedule(computation, target)
-    places, workshop = _Places(scheduled), scheduled.workshop
+    with Batches(target.processor) as batches:
+        scheduled = schedule(computation, target, batches.offer)
+        places, workshop = _Places(scheduled), scheduled.workshop
+        steps = _step_records(scheduled, places)
+        constants = [places.pools[base].joined() for base in (Base.TABLES, Base.WEIGHTS)]
+        objects = batches.finish(workshop.module)
     metadata = {
-        "steps": _step_records(scheduled, places),
+        "steps": steps,
+        "object_ends": list(itertools.accumulate(map(len, objects))),
         "arena_bytes": places.arena_bytes,
         "scratch_bytes": workshop.scratch_bytes,
         "messages": workshop.messages,
     }
-    code = np.frombuffer(compile_object(workshop.module, target.processor), np.uint8)
-    return Artifact(metadata, [code, places.pools[Base.TABLES].joined(), places.pools[Base.WEIGHTS].joined()])
+    return Artifact(metadata, [np.frombuffer(b"".join(objects), np.uint8), *constants])
 
 
 def _step_records(scheduled: Scheduled, places: _Places) -> list[dict[str, Any]]:

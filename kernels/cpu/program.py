@@ -73,7 +73,8 @@ def _write_runtime() -> Module:
 class CpuProgram(Program):
     def __init__(self, artifact: Artifact, runtime: Runtime) -> None:
         steps, (code, tables, weights) = artifact.metadata["steps"], artifact.blobs
-        self._artifact, self._library = artifact, Library(code.tobytes())
+        objects = np.split(code, artifact.metadata["object_ends"][:-1])
+        self._artifact, self._library = artifact, Library(*(part.tobytes() for part in objects))
         self.arena, self._flags = _pages(artifact.metadata["arena_bytes"]), np.zeros(2, np.int32)
         self._scratch = _pages(MOST_THREADS * artifact.metadata["scratch_bytes"] + 1)
         self.arena_bytes, self.constant_bytes = self.arena.nbytes, tables.nbytes + weights.nbytes

@@ -6,6 +6,7 @@ generation, so the builder itself reuses an equal instruction wherever that one 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -340,7 +341,7 @@ class Module:
     # Without the width, LLVM splits 512-bit vectors in two on Intel processors.
     _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512"'
     # A call into the process needs a writable table. The loader aborts unless the object has asked for room.
-    _WRITABLE = "@room_for_calls = global [128 x i64] zeroinitializer"
+    _WRITABLE = "@room_for_calls = internal global [128 x i64] zeroinitializer"
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str, str], str] = {}
@@ -352,6 +353,17 @@ class Module:
         self._declarations |= function.declarations
         parameters = ", ".join(map(str, function.parameters))
         return self._names.setdefault((function.result.text, parameters, function.body), name)
+
+    def size_from(self, first: int) -> int:
+        """The length of the text of the functions from this one on."""
+        return sum(len(body) for _, _, body in itertools.islice(self._names, first, None))
+
+    def tail(self, first: int) -> Module:
+        """The functions from this one on, which must call none before it."""
+        module = Module()
+        module._names = dict(itertools.islice(self._names.items(), first, None))
+        module._declarations = set(self._declarations)
+        return module
 
     def __len__(self) -> int:
         return len(self._names)
