@@ -122,7 +122,7 @@ class Builder:
 
     def scan(self, steps: int, initial: Sequence[Buffer], body: ScanBody) -> list[Carry]:
         """Read the results from each carry's `state` and `history`."""
-        counter, inner = Buffer((), DType.INT32), Builder(self.origin)
+        counter, inner = Buffer((), DType.INT32, bounds=(0, max(steps - 1, 0))), Builder(self.origin)
         states = [Buffer(start.shape, start.dtype) for start in initial]
         updates = body(inner, load(counter, ()), states)
         carries = [

@@ -50,6 +50,7 @@ _PLAIN = (*FLOAT, *INTEGERS)
 _NUMBERS = (*_PLAIN, *QUANTIZED)
 _ORDERED = (*FLOAT, INT32, *EIGHT_BIT, BOOL)
 _NAN = "NaN is passed over, which TfLite does not always do on the last axis"
+_FEWEST_LANES = 4
 _INDEX_BITS = 22  # what an 8-bit value leaves of an int32, with room to spare
 
 
@@ -199,6 +200,14 @@ def validate_cumsum_operator(node: Node) -> Buffer:
     axis = resolve_axis(_axis_values(node)[0], source.rank)
     if source.size == 0:
         return source
+    if math.prod(source.shape[axis + 1 :]) < _FEWEST_LANES <= math.prod(source.shape[:axis]):
+        order = [axis, *range(axis), *range(axis + 1, source.rank)]  # so that each step reads one run
+        sums = _cumulative_sum(node, node.build.transpose(source, order), 0)
+        return node.build.transpose(sums, [order.index(place) for place in range(source.rank)])
+    return _cumulative_sum(node, source, axis)
+
+
+def _cumulative_sum(node: Node, source: Buffer, axis: int) -> Buffer:
     folding, count = Folding(node.build, source.shape, [axis]), source.shape[axis]
 
     def in_order(index: Expr) -> Expr:

@@ -36,7 +36,8 @@ class _Stager:
         dot, source = dot_for(contract, self._target), contract.input
         offset, steps = _storage_offset(source.dtype, dot), list[Primitive]()
         key = (source, dot.inputs, contract.input_zero)
-        is_ready = source.dtype is dot.inputs and self._views.get(source, source) in self._computed
+        is_private = self._views.get(source, source) in self._computed
+        is_ready = source.dtype is dot.inputs and (is_private or _reads_no_further(contract, self._target))
         if key not in self._staged and not is_ready:
             self._staged[key] = staged = Buffer(
                 source.shape, dot.inputs, bounds=_moved_limits(source.dtype, offset)
@@ -51,6 +52,13 @@ class _Stager:
         return steps + (
             [contract] if has_fixed_weights(contract) else _with_packed_weights(contract, dot, self._target)
         )
+
+
+def _reads_no_further(contract: Contract, target: Target) -> bool:
+    """Whether its tile stays inside its input. Past the caller's tensors there may be no memory."""
+    is_pointwise = contract.taps == (1, 1) and contract.groups == 1 and not any(halo_for(contract).sides)
+    is_whole = contract.input.shape[3] % 4 == 0 and 2 * contract.output.shape[3] > target.lanes
+    return is_pointwise and is_whole and contract.accumulator.is_float and not contract.input.is_constant
 
 
 def _storage_offset(dtype: DType, dot: Dot) -> int:

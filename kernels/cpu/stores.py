@@ -14,8 +14,9 @@ from litekiln.kernels.cpu.kernel import stored_type
 from litekiln.kernels.cpu.memory import is_table
 from litekiln.kernels.cpu.vectors import Point, Vectors
 from litekiln.kernels.expression import INT32, Expr
-from litekiln.kernels.native.values import Value, literal
+from litekiln.kernels.native.values import I8, Value, literal
 from litekiln.kernels.operations import Op
+from litekiln.kernels.traversal import loads, walk
 
 _PACKED_TYPES = (DType.INT8, DType.UINT8, DType.INT16)
 
@@ -25,6 +26,10 @@ def is_plain_copy(value: Expr, dtype: DType) -> bool:
     return (value.is_constant and dtype is not DType.FLOAT16) or (
         value.op is Op.LOAD and value.detail.dtype is dtype and not is_table(value.detail)
     )
+
+
+def _is_long_chain(value: Expr) -> bool:
+    return sum(part.op is Op.MULTIPLY_ADD for part in walk(value)) >= 5
 
 
 class Store:
@@ -38,9 +43,13 @@ class Store:
         self._packs = is_native and self._dtype in _PACKED_TYPES and value.dtype is INT32
         self.group = 4 // self._dtype.size if self._packs else 1  # how many vectors narrow into one
 
+        self._chains = self._target.registers // 8 if value.dtype.is_float and _is_long_chain(value) else 1
+
     def emit(self, points: Sequence[Point]) -> None:
         for first in range(0, len(points), self.group):
             group = points[first : first + self.group]
+            if self._chains > 1 and first % self._chains == 0:
+                self._vectors.interleave(self._value, points[first : first + self._chains])
             value = (
                 self._packed(self._value, self._dtype, group) if self._packs else self._converted(group[0])
             )
@@ -79,6 +88,8 @@ class Store:
                 code, target, self._vectors.kernel.pointer(root.detail), indices
             )
         peeled = peel_clamps(root)
+        if dtype.size == 1 and (moved := self._moved_bytes(peeled, points)):
+            return moved
         is_low_half = self._is_in_low_half(peeled) and instructions.can_pack_low_halves(
             target, dtype, peeled.low, peeled.high
         )
@@ -94,6 +105,26 @@ class Store:
         if peeled.high < min(reached[1], greatest):
             packed = code.generic(f"{sign}min", packed, literal(packed.type, peeled.high))
         return packed
+
+    def _moved_bytes(self, peeled: Clamped, points: Sequence[Point]) -> Value | None:
+        """Bytes that lie end to end and only gain a constant need no widening."""
+        read, vectors = peeled.value, self._vectors
+        if (
+            read.op is not Op.LOAD
+            or read.detail.dtype not in (DType.INT8, DType.UINT8)
+            or loads(read.args[0])
+        ):
+            return None
+        if (read + peeled.offset).bounds != (peeled.low, peeled.high) or any(
+            read in point.stored for point in points
+        ):
+            return None
+        located = [vectors.locate(read.detail, read.args[0], point) for point in points]
+        first, run = located[0][0], tuple(range(vectors.lanes))
+        if located != [(Place(first.pointer, first.offset + n * vectors.lanes, run), None) for n in range(4)]:
+            return None
+        whole = self._code.load_fixed(I8.vector(4 * vectors.lanes), first.pointer, first.offset)
+        return self._code.binary("add", whole, peeled.offset)
 
     def _is_byte_table(self, root: Expr, dtype: DType) -> bool:
         if (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ class Point:
 
 
 _ORIGIN = Position()
-_COSTLY_WIDE_OPERATIONS = 10
+_COSTLY_WIDE_OPERATIONS = 6
 
 
 class Vectors:
@@ -61,12 +61,16 @@ class Vectors:
         return self.code.splat(self.value(root, point), self.lanes)
 
     def value(self, root: Expr, point: Point) -> Value:
-        values = point.values
-        if root not in values:
-            for part in self._order(root):
-                if part not in values:
-                    values[part] = self._emit(part, point)
-        return values[root]
+        if root not in point.values:
+            self.interleave(root, [point])
+        return point.values[root]
+
+    def interleave(self, root: Expr, points: Sequence[Point]) -> None:
+        """Emit several vectors step by step, so that each one's latencies hide behind the others' work."""
+        for part in self._order(root):
+            for point in points:
+                if part not in point.values:
+                    point.values[part] = self._emit(part, point)
 
     def _order(self, root: Expr) -> list[Expr]:
         """Operands first. A load works its own address out, mostly without evaluating it."""

@@ -90,6 +90,8 @@ def _is_any_fit(producer: Map, readers: list[Primitive]) -> bool:
             and not count_divisions(producer.value)
             and _visits(reader, read) <= producer.output.size
         )
+    if producer.transposition() and any(part.detail.rank == 0 for part in loads(*read.args)):
+        return False  # it lets each round of a loop read one run
     if _tests_indices(producer.value) and not (isinstance(reader, Map) and is_direct):
         return False
     if len(loads(producer.value)) > 1 and not _follows_rows(read, reader):

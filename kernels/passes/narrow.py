@@ -106,7 +106,8 @@ def _slopes(part: Expr, is_root: bool = False) -> dict[Expr, float] | None:
     """The real coefficient of each 8-bit value in a nearly linear expression."""
     if part.is_constant:
         return {}
-    if _is_narrow(part) and not is_root:
+    is_byte_table = part.op is Op.LOAD and part.dtype is INT32 and part.detail.dtype.size == 1
+    if (_is_narrow(part) or is_byte_table) and not is_root:
         is_offset = part.op is Op.ADD and part.args[1].is_constant
         return {part.args[0] if is_offset else part: 1.0}
     if part.op in (Op.ADD, Op.SUBTRACT):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.expression import constant
 from litekiln.kernels.passes.loops import Enter, Leave, Repeat, copy
 from litekiln.kernels.primitives import Computation, Map, Primitive, Scatter, View
 
@@ -75,10 +76,17 @@ def _bind_outputs(plan: Plan, computation: Computation) -> None:
     """A producer writes straight into the caller's tensor, unless its buffer has a place already."""
     for position, output in enumerate(computation.outputs, len(computation.inputs)):
         if output.size and not plan.is_private(output):
-            plan.steps.append(copy(output, Buffer(output.shape, output.dtype)))
+            plan.steps.append(_filled_or_copied(output))
             output = plan.steps[-1].writes[0]
         if output.size:
             plan.tensors[plan.home(output)] = position
+
+
+def _filled_or_copied(source: Buffer) -> Map:
+    target = Buffer(source.shape, source.dtype)
+    if source.is_constant and not source.value.reshape(-1).view("u1").any():
+        return Map(target, constant(0, source.dtype))
+    return copy(source, target)
 
 
 def _store_updates(plan: Plan, computation: Computation) -> None:
