@@ -6,9 +6,9 @@ import argparse
 
 from litekiln.analysis.comparison import ORACLE, REFERENCE, Comparison, Culprit, host
 from litekiln.analysis.differences import FLOAT_TOLERANCE
-from litekiln.cli.flags import add_delegate_options, add_json, add_threads, delegate_options, not_negative
-from litekiln.cli.inputs import add_inputs, read_inputs
-from litekiln.cli.models import add_model, read_subject
+from litekiln.cli.flags import delegate_options, not_negative
+from litekiln.cli.inputs import add_inference, read_inputs
+from litekiln.cli.models import read_subject
 from litekiln.cli.terminal import counted, print_json, print_line, print_table, progress
 
 
@@ -20,11 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=FLOAT_TOLERANCE,
         help="for floats only, as a share of a tensor's largest value (default: %(default)s)",
     )
-    add_threads(parser)
-    add_json(parser)
-    add_model(parser)
-    add_inputs(parser)
-    add_delegate_options(parser)
+    add_inference(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -15,14 +15,20 @@ import numpy as np
 
 from litekiln.analysis.session import Subject
 from litekiln.cli import image_input
-from litekiln.cli.flags import numbers
-from litekiln.cli.models import by_position
+from litekiln.cli.flags import add_delegate_options, add_json, add_threads, numbers
+from litekiln.cli.models import add_model, by_position
 from litekiln.cli.text_input import read_numbers
 from litekiln.graph.errors import InvalidArgumentError
 from litekiln.graph.model import Tensor
 from litekiln.graph.tensor import Array, DType, Shape, TensorInfo
 
 _MIDDLE = 127.5  # as both mean and deviation, it puts pixels between -1 and 1
+
+
+def add_inference(parser: argparse.ArgumentParser) -> None:
+    """What every command takes that runs one model."""
+    for add in (add_threads, add_json, add_model, add_inputs, add_delegate_options):
+        add(parser)
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:

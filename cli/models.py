@@ -20,6 +20,13 @@ _Item = TypeVar("_Item")
 def add_model(parser: argparse.ArgumentParser, count: str | None = None) -> None:
     parser.usage = f"%(prog)s MODEL{'...' if count else ''} [OPTIONS]"
     parser.add_argument("model", type=Path, nargs=count, metavar="MODEL", help=FORMATS)
+    parser.add_argument(
+        "--signature", metavar="KEY", help="the signature to use (default: the first subgraph)"
+    )
+    add_reading(parser)
+
+
+def add_reading(parser: argparse.ArgumentParser, *other_output_flags: str) -> None:
     group = parser.add_argument_group("reading the model")
     group.add_argument(
         "--input-shape",
@@ -31,12 +38,10 @@ def add_model(parser: argparse.ArgumentParser, count: str | None = None) -> None
     )
     group.add_argument(
         "--output-name",
+        *other_output_flags,
         action="append",
         metavar="NAME",
         help="a tensor to compute, in place of the model's own outputs; it may be repeated",
-    )
-    group.add_argument(
-        "--signature", metavar="KEY", help="the signature to use (default: the first subgraph)"
     )
     group.add_argument("--weights", type=Path, metavar="FILE", help="the .caffemodel of a .prototxt")
 

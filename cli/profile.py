@@ -6,9 +6,9 @@ import argparse
 from pathlib import Path
 
 from litekiln.analysis.profiling import Profile, profile
-from litekiln.cli.flags import add_delegate_options, add_json, add_seconds, add_threads, delegate_options
-from litekiln.cli.inputs import add_inputs, read_inputs
-from litekiln.cli.models import add_model, read_subject
+from litekiln.cli.flags import add_seconds, delegate_options
+from litekiln.cli.inputs import add_inference, read_inputs
+from litekiln.cli.models import read_subject
 from litekiln.cli.terminal import counted, print_json, print_line, print_table, progress
 from litekiln.cli.writing import write_text
 from litekiln.diagnostics.profiles import trace
@@ -18,11 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trace", type=Path, metavar="FILE", help="write the last inferences, for Perfetto")
     parser.add_argument("--slowest-first", action="store_true", help="sort by time, not in running order")
     add_seconds(parser)
-    add_threads(parser)
-    add_json(parser)
-    add_model(parser)
-    add_inputs(parser)
-    add_delegate_options(parser)
+    add_inference(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

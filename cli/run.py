@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from litekiln.analysis.session import Session
-from litekiln.cli.flags import add_delegate_options, add_json, add_threads, delegate_options
-from litekiln.cli.inputs import add_inputs, dequantized, read_inputs
-from litekiln.cli.models import add_model, read_subject
+from litekiln.cli.flags import delegate_options
+from litekiln.cli.inputs import add_inference, dequantized, read_inputs
+from litekiln.cli.models import read_subject
 from litekiln.cli.terminal import print_json, print_line, progress
 from litekiln.diagnostics.tensors import dump_text, json_values
 from litekiln.graph.tensor import Array
@@ -29,11 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format", choices=("npy", "txt"), default="npy", help="of those files (default: npy)"
     )
     parser.add_argument("--dequantize-output", action="store_true", help="give real values, not stored ones")
-    add_threads(parser)
-    add_json(parser)
-    add_model(parser)
-    add_inputs(parser)
-    add_delegate_options(parser)
+    add_inference(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -19,7 +19,7 @@ from tests.support import model_bytes, random_array
 ROOT = Path(__file__).parents[2]
 MARK = "<!-- tested -->"
 PAGES = [
-    page for page in (*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))) if MARK in page.read_text()
+    page for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))) if MARK in page.read_text()
 ]
 APP = """
 import sys
