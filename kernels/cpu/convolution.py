@@ -98,6 +98,12 @@ class Convolution:
     def pixels_per_vector(self) -> int:
         return max(self.lanes // self.channels, 1)
 
+    def channels_in(self, planes: range) -> int:
+        return min(self.channels - planes.start * self.lanes, len(planes) * self.lanes)
+
+    def is_thin(self, planes: range) -> bool:
+        return 2 * self.channels_in(planes) <= self.lanes
+
     def roots(self, form: Form) -> tuple[Expr, Expr]:
         """The output's address and value, flattened, with the channel as a plane and a lane."""
         if form not in self._roots:
@@ -174,6 +180,7 @@ class Finisher:
         count = variant.last_lanes if item.plane == variant.planes - 1 else convolution.lanes
         positions = list(map(Position, corner, (0, item.y, item.x, item.plane)))
         if item.pixels > 1:
+            count = convolution.channels % convolution.lanes
             positions[2] = Position(
                 corner.x, item.x, tuple(lane // count for lane in range(count * item.pixels))
             )

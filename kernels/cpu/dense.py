@@ -14,7 +14,7 @@ from litekiln.kernels.cpu.convolution import Convolution, Corner, Finisher, Sum,
 from litekiln.kernels.cpu.kernel import Kernel, Task, stored_type
 from litekiln.kernels.cpu.nest import Loop, Strides
 from litekiln.kernels.cpu.steps import StepPlan, plan_steps
-from litekiln.kernels.cpu.thin import gather_pixels
+from litekiln.kernels.cpu.thin import gather_pixels, has_thin_tail
 from litekiln.kernels.cpu.tiling import Tile, choose_tile, pieces
 from litekiln.kernels.native.function import Index, as_value
 from litekiln.kernels.native.values import I32, I64, VOID, Value, literal
@@ -27,6 +27,7 @@ _PREFETCHED_BYTES = 8192  # smaller weights stay in the cache between inferences
 class Schedule:
     """The output is `rows` runs of `width` pixels. If `is_flat`, they are its pixels end to end."""
 
+    planes: range
     rows: int
     width: int
     is_flat: bool
@@ -38,15 +39,28 @@ class Schedule:
 
 
 def schedule_dense(convolution: Convolution, is_rarely_run: bool = False) -> list[Task]:
+    units, last = packing.find_units(convolution), convolution.plane_count - 1
+    parts = [range(last + 1)]
+    if not is_rarely_run and has_thin_tail(convolution, units):
+        parts = [range(last), range(last, last + 1)]
+    return [task for planes in parts for task in _schedule_planes(convolution, planes, units, is_rarely_run)]
+
+
+def _schedule_planes(
+    convolution: Convolution, planes: range, units: packing.Units, is_rarely_run: bool
+) -> list[Task]:
     is_flat = _is_flat(convolution)
     rows, width = _rows(convolution, is_flat)
-    units = packing.find_units(convolution)
-    tile = Tile(min(width, 4), 1) if is_rarely_run else choose_tile(convolution, width, len(units.offsets))
-    step = plan_steps(convolution, tile, units)
-    per_group = convolution.plane_count // len(step.groups)
+    tile = (
+        Tile(min(width, 4), 1)
+        if is_rarely_run
+        else choose_tile(convolution, planes, width, len(units.offsets))
+    )
+    step = plan_steps(convolution, planes, tile, units)
+    per_group = len(planes) // len(step.groups)
     tiles = [
         range(first, min(first + tile.planes, start + per_group))
-        for start in range(0, convolution.plane_count, per_group)
+        for start in planes[::per_group]
         for first in range(start, start + per_group, tile.planes)
     ]
     variants, start = convolution.variants(tiles, len(units.offsets) >= _NEGLIGIBLE_EPILOGUE_UNITS)
@@ -58,7 +72,7 @@ def schedule_dense(convolution: Convolution, is_rarely_run: bool = False) -> lis
         convolution.has_small_weights or len(tiles) == 1 or packed.batch_bytes > 0
     )
     convolution.workshop.weights.add(packed.weights)
-    schedule = Schedule(rows, width, is_flat, rows_outside, tile, step, packed, start)
+    schedule = Schedule(planes, rows, width, is_flat, rows_outside, tile, step, packed, start)
     tasks, first = [], 0
     for variant, count in Counter(variants[number] for number in order).items():
         tasks.append(
@@ -244,8 +258,9 @@ class _DenseKernel:
 
     def _in_memory_order(self, sums: list[Value], pixels: int) -> list[list[Sum]]:
         planes, convolution = self._variant.planes, self._convolution
-        if convolution.pixels_per_vector > 1:
-            return [gather_pixels(self._code, sums, self._step.ways, pixels, convolution.channels)]
+        if convolution.is_thin(self._schedule.planes):
+            channels = convolution.channels_in(self._schedule.planes)
+            return [gather_pixels(self._code, sums, self._step.ways, pixels, channels)]
         cells = [
             Sum(value, 0, *cell)
             for value, cell in zip(sums, itertools.product(range(pixels), range(planes)), strict=True)

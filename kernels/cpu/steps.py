@@ -26,10 +26,10 @@ class StepPlan(NamedTuple):
         return self.kind.arranged(weights, self.ways)
 
 
-def plan_steps(convolution: Convolution, tile: Tile, units: Units) -> StepPlan:
+def plan_steps(convolution: Convolution, planes: range, tile: Tile, units: Units) -> StepPlan:
     """A step has several units, where one is too little work."""
     contract, target, dot = convolution.contract, convolution.target, convolution.dot
-    if spread := choose_spread(convolution, units):
+    if spread := choose_spread(convolution, units, convolution.channels_in(planes)):
         ways, span = spread
         return StepPlan(SpreadStep, [units], tuple(range(0, span * dot.depth, dot.depth)), ways)
     for span, columns_last in [*_spans(convolution, tile), (1, False)]:

@@ -20,6 +20,8 @@ from litekiln.kernels.native.function import Function
 from litekiln.kernels.native.values import Value, zero
 
 _MOST_VECTORS = 6  # of one pixel in a step
+_MOST_PLANES_WITH_TAIL = 6
+_FEWEST_TAIL_UNITS = 24
 
 
 class SpreadStep(TileStep):
@@ -67,7 +69,7 @@ class SpreadStep(TileStep):
         return np.ascontiguousarray(used.reshape(steps, -1, ways, lanes // ways).swapaxes(2, 3))
 
 
-def choose_spread(convolution: Convolution, units: Units) -> tuple[int, int] | None:
+def choose_spread(convolution: Convolution, units: Units, channels: int) -> tuple[int, int] | None:
     """(ways, units in a step), if spreading saves instructions."""
     dot, count = convolution.dot, len(units.offsets)
     if convolution.weights is None or dot.adds_in_words or unit_type(dot).bits != 32:
@@ -75,12 +77,20 @@ def choose_spread(convolution: Convolution, units: Units) -> tuple[int, int] | N
     each = 2 if convolution.target.is_neon else 1  # it gives up multiplying by lane
     costs: dict[tuple[int, int] | None, float] = {None: count + 1}
     for ways in (2, 4, 8, 16):
-        for span in range(2, _MOST_VECTORS * ways + 1) if ways <= convolution.pixels_per_vector else ():
+        for span in range(2, _MOST_VECTORS * ways + 1) if ways * channels <= convolution.lanes else ():
             if units.pattern(span) == tuple(range(0, span * dot.depth, dot.depth)):
                 costs[ways, span] = (
                     count / span * (-(-span // ways) * each + 0.1) + 3 * (1 - 1 / ways) + 0.05 * span
                 )
     return min(costs, key=costs.__getitem__)
+
+
+def has_thin_tail(convolution: Convolution, units: Units) -> bool:
+    """Whether the last of a few planes is worth a pass of its own."""
+    tail, count = convolution.channels % convolution.lanes, convolution.plane_count
+    is_worth_it = 1 < count <= _MOST_PLANES_WITH_TAIL and len(units.offsets) >= _FEWEST_TAIL_UNITS
+    is_plain = convolution.contract.groups == 1 and convolution.shares_pixels
+    return bool(tail and is_worth_it and is_plain and choose_spread(convolution, units, tail))
 
 
 def gather_pixels(code: Function, sums: list[Value], each: int, pixels: int, channels: int) -> list[Sum]:

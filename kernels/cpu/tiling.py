@@ -24,22 +24,27 @@ def pieces(extent: int, size: int) -> list[tuple[int, int]]:
     return [(length, count) for length, count in ((size, whole), (rest, 1)) if length and count]
 
 
-def choose_tile(convolution: Convolution, width: int, units: int) -> Tile:
-    planes = convolution.plane_count // convolution.contract.groups
+def choose_tile(convolution: Convolution, planes: range, width: int, units: int) -> Tile:
+    depth, registers = len(planes) // convolution.contract.groups, convolution.target.registers
+    if convolution.is_thin(planes) and not convolution.target.is_neon:
+        registers -= registers // 4 + 2  # a step holds several vectors of weights
     candidates = [
         Tile(pixels, count)
-        for count in range(1, min(planes, _MOST_PLANES) + 1)
+        for count in range(1, min(depth, _MOST_PLANES) + 1)
         for pixels in range(1, min(width, _MOST_PIXELS) + 1)
-        if registers_for(convolution, Tile(pixels, count)) <= convolution.target.registers
+        if registers_for(convolution, Tile(pixels, count)) <= registers
     ]
-    return min(candidates, key=lambda tile: _cost(convolution, tile, width, planes, units))
+    together = 1 << max(convolution.lanes // convolution.channels_in(planes), 1).bit_length() - 1
+
+    def cost(tile: Tile) -> float:
+        return _cost(convolution, tile, width, depth, units) * (1.05 if tile.pixels % together else 1)
+
+    return min(candidates, key=cost)
 
 
 def registers_for(convolution: Convolution, tile: Tile, span: int = 1) -> int:
     target, dot = convolution.target, convolution.dot
     sums = tile.pixels * tile.planes
-    if convolution.pixels_per_vector > 1 and not target.is_neon:  # a step holds several vectors of weights
-        return sums + target.registers // 4 + 4
     if _has_matrices(convolution) and tile.pixels > 1:
         pairs = -(-tile.pixels // 2)
         return 2 * pairs * tile.planes + pairs + 6
@@ -80,5 +85,5 @@ def _cycles(convolution: Convolution, tile: Tile, units: int) -> float:
     if convolution.workshop.memory.is_blocked(output):
         stores = tile.planes * -(-tile.pixels // together) * together
     else:
-        stores = -(-sums // (1 << convolution.pixels_per_vector.bit_length() - 1))
+        stores = sums
     return units * step + 0.5 * sums + 0.7 * stores + 12

@@ -118,6 +118,8 @@ def test_thin_layers_put_several_pixels_in_a_vector(backend, scheme):
         (8, 3, 3),
     ):
         layers.layer("CONV_2D", (1, 5, 37, depth), (outputs, size, size, depth), **stepping((1, size)))
+    for outputs in (18, 24, 35):  # only the last plane is thin
+        layers.layer("CONV_2D", (1, 5, 21, 16), (outputs, 3, 3, 16), **stepping((1, 1), (2, 1)))
     for channels, size, stride in ((2, 3, 1), (3, 3, 2), (4, 5, 1), (5, 2, 3), (8, 3, 1), (8, 3, 2)):
         layers.layer(
             "DEPTHWISE_CONV_2D", (1, 4, 75, channels), (1, size, size, channels), **stepping((1, stride))
