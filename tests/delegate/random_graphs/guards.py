@@ -67,5 +67,10 @@ def guarded_programs():
         name, program = compile_plainly(backends, computation, *arguments)
         return name, GuardedProgram(program, computation)
 
-    with mock.patch.object(Backends, "compile", compile_guarded):
+    with (
+        mock.patch.object(Backends, "compile", compile_guarded),
+        # Small graphs then take the paths of large ones.
+        mock.patch("litekiln.kernels.cpu.sharing._CYCLES_PER_THREAD", 10),
+        mock.patch("litekiln.kernels.cpu.maps._LONG_COPY_BYTES", 512),
+    ):
         yield
