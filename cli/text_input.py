@@ -26,6 +26,7 @@ def read_numbers(path: Path, count: int) -> Array:
         re.search(r"\d\.\d", line) for line in lines
     )
     values: list[int | float] = []
+    title = ""
     for line_number, line in enumerate(lines, 1):
         fields = _FIELD.findall(re.sub(r"(?<=\d),(?=\d)", ".", line) if has_decimal_commas else line)
         parsed = [number for field in fields if (number := _number(field)) is not None]
@@ -34,10 +35,13 @@ def read_numbers(path: Path, count: int) -> Array:
         elif values or _number(fields[0]) is not None:
             wrong = next(field for field in fields if _number(field) is None)
             raise InvalidArgumentError(f"{path}, line {line_number}: {wrong[:40]!r} is not a number")
+        else:
+            title = f"; line {line_number} was taken for a title, as {fields[0][:40]!r} is not a number"
     if len(values) != count:
         hint = "; a comma separates numbers, so write decimals with a point" * (
             len(values) > count and any("," in line for line in lines)
         )
+        hint += title * (len(values) < count)
         raise InvalidArgumentError(f"{path} has {len(values)} numbers, but the input takes {count}{hint}")
     array = np.array(values)
     if array.dtype == object:

@@ -137,8 +137,8 @@ def validate_dynamic_update_slice_operator(node: Node) -> Buffer:
     source, update = copied_input(node, ANY, largest_rank=LARGEST_UPDATED_RANK).buffer, node.input(1).buffer
     require_copyable(node, ANY, node.input(1))
     starts = _clamped_starts(_indices(node, 2, INDICES), source.shape, update.shape)
-    if starts and not starts[-1].is_constant:
-        # Read as a map, the update would be gathered for every element of the output.
+    if not all(start.is_constant for start in starts):
+        # Read as a map, the update would be read for every element of the output.
         return node.build.scatter(
             source.shape,
             source.dtype,

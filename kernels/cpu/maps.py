@@ -7,21 +7,19 @@ from collections.abc import Sequence
 from litekiln.graph.tensor import DType
 from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.cpu.cheapen import cheapen
+from litekiln.kernels.cpu.copies import copy_runs, is_long_copy
 from litekiln.kernels.cpu.kernel import Kernel, Task, Workshop
-from litekiln.kernels.cpu.lanes import Lanes, in_groups, nested_loops
+from litekiln.kernels.cpu.lanes import Lanes, in_groups
 from litekiln.kernels.cpu.layout import round_up
 from litekiln.kernels.cpu.nest import Loop, Nest, Strides, extent_of, remove_divisions, settle_tests
 from litekiln.kernels.cpu.stores import Store, is_plain_copy
 from litekiln.kernels.cpu.transposes import Transposition
-from litekiln.kernels.cpu.vectors import Point, Position, Vectors
+from litekiln.kernels.cpu.vectors import Vectors
 from litekiln.kernels.expression import INT32, USES_CHECK, Expr, axes, constant
-from litekiln.kernels.native.function import as_value
-from litekiln.kernels.native.values import I1, I8, VOID, Value, literal
 from litekiln.kernels.primitives import Map
 from litekiln.kernels.traversal import loads, substitute, walk
 
 _UNROLLED_NODES = 200  # a group of vectors has at most about this many operations
-_LONG_COPY_BYTES = 2**18
 
 
 def boxes_for(
@@ -75,8 +73,8 @@ def _map_box(workshop: Workshop, storage: Buffer, box: Nest) -> Task:
     kernel.prepare_for(box.roots)
     strides = Strides(address, [value])
     loops = strides.merged(box.outer)
-    if _is_long_copy(value, storage.dtype, strides, loops):
-        return kernel.finish("copy", _copy_runs(kernel, storage, box, loops))
+    if is_long_copy(value, storage.dtype, strides, loops):
+        return kernel.finish("copy", copy_runs(kernel, storage, box, loops))
     vectors = Vectors(kernel, _lane_count(workshop, storage.dtype, value, strides, loops))
     store = Store(vectors, storage, address, value)
     if transposition := Transposition.find(value, loops, strides, vectors.lanes):
@@ -87,35 +85,6 @@ def _map_box(workshop: Workshop, storage: Buffer, box: Nest) -> Task:
     for points in groups:
         store.emit(points)
     return kernel.finish("map", total)
-
-
-def _is_long_copy(value: Expr, dtype: DType, strides: Strides, loops: list[Loop]) -> bool:
-    """The C library moves these without first reading the lines that it overwrites."""
-    if not loops or loops[-1].extent * dtype.size < _LONG_COPY_BYTES or not is_plain_copy(value, dtype):
-        return False
-    is_bytes = not value.is_constant or repr(value.detail) in ("0", "0.0")
-    is_dense = all(terms.get(loops[-1].axis) == 1 for terms in strides.addresses)
-    return is_bytes and is_dense and strides.are_regular(loops[-1].axis)
-
-
-def _copy_runs(kernel: Kernel, storage: Buffer, box: Nest, loops: list[Loop]) -> int:
-    """Returns the item count. Threads share out each run."""
-    code, vectors, (address, value), run = kernel.code, Vectors(kernel, 1), box.roots, loops[-1]
-    size = storage.dtype.size
-    byte_count = as_value(code.linear(0, (kernel.end, size), (kernel.begin, -size)))
-    with nested_loops(code, loops[:-1], {run.axis: Position(kernel.begin)}, []) as positions:
-
-        def start(buffer: Buffer, position: Expr) -> Value:
-            place, _ = vectors.locate(buffer, position, Point(positions, 1))
-            return code.offset(place.pointer, place.offset * size)
-
-        name, source = (
-            ("memset.p0", literal(I8, 0))
-            if value.is_constant
-            else ("memcpy.p0.p0", start(value.detail, value.args[0]))
-        )
-        code.call(f"llvm.{name}.i64", VOID, start(storage, address), source, byte_count, literal(I1, False))
-    return run.extent
 
 
 def _lane_count(workshop: Workshop, dtype: DType, value: Expr, strides: Strides, loops: list[Loop]) -> int:

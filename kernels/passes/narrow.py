@@ -50,14 +50,18 @@ def tabulate(root: Expr, byte_lookup_cost: int, lookup_cost: int) -> Expr:
             continue
         steps = walk(part, known={source})
         cost = sum(lookup_cost if step.op is Op.LOAD else _COSTS.get(step.op, 1) for step in steps)
-        if cost > 3:
+        # Bytes that go from memory to memory are looked up without being widened at all.
+        is_direct = (
+            part is root and source.op is Op.LOAD and _is_narrow(part) and byte_lookup_cost < lookup_cost
+        )
+        if cost > (1 if is_direct else 3):
             table = np.broadcast_to(
                 evaluate(part, {source: _every_value(source)}, {}), _every_value(source).shape
             )
             simpler = _as_offset(table, source) if part.dtype is INT32 else None
             if simpler is not None:
                 replacements[part] = simpler
-            elif cost > (byte_lookup_cost if _is_narrow(part) else lookup_cost):
+            elif is_direct or cost > (byte_lookup_cost if _is_narrow(part) else lookup_cost):
                 replacements[part] = _as_table(table, source, part)
     return _substitute_nested(root, replacements)
 

@@ -71,6 +71,6 @@ def guarded_programs():
         mock.patch.object(Backends, "compile", compile_guarded),
         # Small graphs then take the paths of large ones.
         mock.patch("litekiln.kernels.cpu.sharing._CYCLES_PER_THREAD", 10),
-        mock.patch("litekiln.kernels.cpu.maps._LONG_COPY_BYTES", 512),
+        mock.patch("litekiln.kernels.cpu.copies._LONG_COPY_BYTES", 512),
     ):
         yield
