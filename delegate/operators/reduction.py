@@ -197,6 +197,7 @@ def validate_arg_min_max_operator(fold: Fold, node: Node) -> Buffer:
 def validate_cumsum_operator(node: Node) -> Buffer:
     source = node.input(0).buffer
     require_type(node.input(0), _PLAIN)
+    require_same_type(node.input(0), node.output)
     axis = resolve_axis(_axis_values(node)[0], source.rank)
     if source.size == 0:
         return source

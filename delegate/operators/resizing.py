@@ -21,13 +21,14 @@ from litekiln.operators.copying import (
     listed,
     tabulated,
 )
-from litekiln.operators.node import Node, Support
+from litekiln.operators.node import Node, Support, require
 from litekiln.operators.quantized import QUANTIZED
 
 BILINEAR_TYPES: Types = frozenset({FLOAT32, *QUANTIZED})
 NEAREST_TYPES: Types = ANY - {INT64, DType.FLOAT64}
 
 ROWS, COLUMNS = _AXES = 1, 2
+LONGEST_SIDE = 2**24  # each index has a row in a table, even if the image is empty
 FRACTION_BITS = 10  # of the int8 and int16 kernels' coordinates
 EXACT_FRACTION_BITS = 7  # twice this, a byte and a carry fit a float's significand
 FEWEST_VECTOR_CHANNELS = 8
@@ -44,7 +45,8 @@ class Samples(NamedTuple):
 
 
 def _image(node: Node, types: Types) -> Buffer:
-    integers(node, 1, "sizes", INT32_ONLY)
+    sizes = integers(node, 1, "sizes", INT32_ONLY)
+    require(max(sizes) <= LONGEST_SIDE, f"sides over {LONGEST_SIDE} are not supported")
     return copied_input(node, types).buffer
 
 
@@ -203,7 +205,11 @@ def _blend_in_fixed_point(node: Node, image: Buffer, rows: Samples, columns: Sam
     return lambda at: rounding_shift(total(at), bits)
 
 
+_LIMITS = "sides up to 2^24"
+
 OPERATORS = {
-    "RESIZE_BILINEAR": Support(validate_resize_bilinear_operator, listed(BILINEAR_TYPES)),
-    "RESIZE_NEAREST_NEIGHBOR": Support(validate_resize_nearest_neighbor_operator, listed(NEAREST_TYPES)),
+    "RESIZE_BILINEAR": Support(validate_resize_bilinear_operator, listed(BILINEAR_TYPES), _LIMITS),
+    "RESIZE_NEAREST_NEIGHBOR": Support(
+        validate_resize_nearest_neighbor_operator, listed(NEAREST_TYPES), _LIMITS
+    ),
 }

@@ -49,6 +49,7 @@ def test_bilinear_repeats_the_edge_where_the_reference_leaves_the_image(backend)
     [
         ("RESIZE_BILINEAR", Use(tensor((1, 2, 2, 1), DType.INT32), [3, 3]), "int32 operands"),
         ("RESIZE_BILINEAR", Use((1, 2, 2, 1), np.array([3, 3], np.int64)), "int64 sizes"),
+        ("RESIZE_BILINEAR", Use((0, 2, 2, 1), [2**30, 3]), "sides over"),
         ("RESIZE_NEAREST_NEIGHBOR", Use(tensor((1, 2, 2, 1), DType.INT64), [3, 3]), "int64 operands"),
     ],
 )
