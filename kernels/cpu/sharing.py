@@ -9,7 +9,7 @@ from litekiln.kernels.costs import multiplies
 from litekiln.kernels.cpu.operands import dot_for
 from litekiln.kernels.cpu.targets import Target
 from litekiln.kernels.passes.plan import Plan
-from litekiln.kernels.primitives import Contract, Primitive, Reduce
+from litekiln.kernels.primitives import Contract, Primitive, Reduce, Scatter
 from litekiln.kernels.traversal import walk
 
 # Handing out less work than this costs more than it saves, where the cores share no cache.
@@ -23,16 +23,29 @@ def threads_worth(plan: Plan, target: Target) -> list[int]:
     counts: list[int] = []
     spread: dict[Buffer, int] = {}
     for step in plan.steps:
-        homes = map(plan.home, step.reads)
-        inherited = (min(spread.get(home, 1), home.byte_count // _BYTES_PER_THREAD) for home in homes)
+        inherited = (
+            min(spread.get(plan.home(buffer), 1), _bytes_read(step, buffer) // _BYTES_PER_THREAD)
+            for buffer in step.reads
+        )
         counts.append(max(int(_cycles(step, target) / _CYCLES_PER_THREAD), *inherited, 1))
         spread.update(dict.fromkeys(map(plan.home, step.writes), counts[-1]))
     return counts
 
 
+def _visits(step: Primitive) -> int:
+    if isinstance(step, Scatter):
+        return math.prod(step.extents)
+    return step.writes[0].size * (math.prod(step.extents) if isinstance(step, Reduce) else 1)
+
+
+def _bytes_read(step: Primitive, buffer: Buffer) -> int:
+    return buffer.dtype.size * (
+        buffer.size if buffer in step.whole_reads else min(buffer.size, _visits(step))
+    )
+
+
 def _cycles(step: Primitive, target: Target) -> float:
-    visits = step.writes[0].size * (math.prod(step.extents) if isinstance(step, Reduce) else 1)
-    cycles = visits * (2 + len(walk(*step.expressions)) / 8) / target.lanes
+    cycles = _visits(step) * (2 + len(walk(*step.expressions)) / 8) / target.lanes
     if isinstance(step, Contract):
         products_a_cycle = 2 * target.lanes * dot_for(step, target).depth
         cycles += multiplies(step) / products_a_cycle + step.weights.byte_count / target.vector_bytes

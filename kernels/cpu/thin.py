@@ -74,6 +74,9 @@ def choose_spread(convolution: Convolution, units: Units, channels: int) -> tupl
     dot, count = convolution.dot, len(units.offsets)
     if convolution.weights is None or dot.adds_in_words or unit_type(dot).bits != 32:
         return None
+    # A filter bank on a raw signal nearly cancels, and a logarithm often follows, so it keeps TfLite's order.
+    if dot.inputs.is_float and convolution.contract.input.shape[3] == 1:
+        return None
     each = 2 if convolution.target.is_neon else 1  # it gives up multiplying by lane
     costs: dict[tuple[int, int] | None, float] = {None: count + 1}
     for ways in (2, 4, 8, 16):
