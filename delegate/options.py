@@ -96,7 +96,7 @@ class Options:
     cpu_target: str | None = _option(
         _NAME,
         None,
-        "The instruction set of CpuAcc. By default it is the best that the processor has.",
+        "The instruction set of CpuAcc, such as avx2. By default it is the processor's best.",
     )
     number_of_threads: int = _option(
         _whole_number(f"0 to {MAX_THREADS}", MAX_THREADS + 1),
