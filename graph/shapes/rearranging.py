@@ -165,11 +165,10 @@ def _range(operands: Operands) -> Shape:
     operands.expect(3)
     for position in range(3):
         operands.require_shape(position, ())
-        check(operands.info(position).dtype is operands.info(0).dtype, "the operands' types differ")
     start, limit, step = (operands.constant(position)[()] for position in range(3))
     reaches = (start <= limit and step > 0) or (start >= limit and step < 0)
     check(reaches and math.isfinite(start + limit), f"steps of {step} do not lead from {start} to {limit}")
-    if operands.info(0).dtype.is_integer:
+    if all(operands.info(position).dtype.is_integer for position in range(3)):
         return (len(range(start, limit, step)),)
     return (math.ceil((limit - start) / step),)
 
