@@ -15,6 +15,7 @@ MULTIPLIES = {  # for floats, and for bytes
     "neon-i8mm": ("fmla", "smmla"),
     "neon": ("fmla", ("smull", "smlal")),
 }
+HELPERS = {("neon", False): "sadalp", ("neon-i8mm", False): "zip"}  # that their byte products need
 
 
 @pytest.mark.parametrize("is_float", [True, False], ids=["float32", "int8"])
@@ -25,8 +26,8 @@ def test_a_pointwise_loop_multiplies_in_registers(name, is_float):
     assert all(line.startswith(MULTIPLIES[name][not is_float]) for line in loop.multiplies), loop.multiplies
     assert len(loop.multiplies) >= 8, "too few sums hide the instruction's latency"
     assert not loop.spills
-    if target.is_neon and (
-        is_float or name == "neon-dot"
-    ):  # by lane, so that few instructions are left for loads
-        assert all(line.endswith("]") for line in loop.multiplies)
-        assert len(loop.multiplies) > 0.7 * len(loop.instructions)
+    if target.is_neon and (is_float or name == "neon-dot"):
+        assert all(line.endswith("]") for line in loop.multiplies), "they should multiply by lane"
+    if target.is_neon:  # few instructions are left for loads
+        helpers = [line for line in loop.instructions if line.startswith(HELPERS.get((name, is_float), ()))]
+        assert len(loop.multiplies) + len(helpers) > 0.7 * len(loop.instructions)
