@@ -58,17 +58,12 @@ def hold_to_avx2() -> None:
         )
 
 
-def _in_libc(code: Function, name: str) -> Value:
-    address = ctypes.c_void_p.from_buffer(ctypes.CDLL(None)[name]).value or 0
-    return code.convert("inttoptr", literal(I64, address), POINTER)
-
-
 def _handler() -> Function:
     code = Function(VOID, [I32, POINTER, POINTER])
     number, _, context = code.parameters
     address = code.load(POINTER, context, Saved.RIP)
     with code.when(code.compare("ne", code.load(I16, address), _CPUID_OPCODE)):
-        code.call(_in_libc(code, "signal"), POINTER, number, zero(POINTER))  # a real fault ends the process
+        code.call("signal", POINTER, number, zero(POINTER))  # a real fault, which will now end the process
         code.give()
     leaf, subleaf = (code.load(I32, context, register) for register in (Saved.RAX, Saved.RCX))
     _ask_processor(code, context)
@@ -88,9 +83,7 @@ def _ask_processor(code: Function, context: Value) -> None:
 
     def allow(is_allowed: bool) -> None:
         code.call(
-            _in_libc(code, "syscall"),
-            I64,
-            *(literal(I64, item) for item in (_ARCH_PRCTL, _ARCH_SET_CPUID, is_allowed)),
+            "syscall", I64, *(literal(I64, item) for item in (_ARCH_PRCTL, _ARCH_SET_CPUID, is_allowed))
         )
 
     asked, answered = (Saved.RAX, Saved.RCX), (Saved.RAX, Saved.RBX, Saved.RCX, Saved.RDX)

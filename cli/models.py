@@ -34,7 +34,7 @@ def add_reading(parser: argparse.ArgumentParser, *other_output_flags: str) -> No
         default=[],
         type=_shape,
         metavar="[NAME=]1,224,224,3",
-        help="the shape of an input; repeat it for several, which without names are in the model's order",
+        help="the shape of an input; repeat it for several. Only a .tflite that is run may go without names",
     )
     group.add_argument(
         "--output-name",

@@ -212,7 +212,7 @@ def _leave_shared_variables(claim: Claim) -> None:
 
 def _leave_small_fragments(claim: Claim, fragments: Sequence[Fragment]) -> None:
     subgraph, left = claim.subgraph, set(claim.refusals)
-    # Only beside these could XNNPACK run a fragment with no boundary. It lacks the others too.
+    # Beside these, XNNPACK may run a fragment with no boundary. Beside the others, claiming costs no time.
     joinable = {node for node in left if claim.graph.operators[node].code in OPERATORS}
     for fragment in fragments:
         before = {subgraph.writers.get(tensor) for tensor in fragment.inputs} & left

@@ -98,11 +98,15 @@ class Convolution:
     def pixels_per_vector(self) -> int:
         return max(self.lanes // self.channels, 1)
 
+    @property
+    def has_matrices(self) -> bool:
+        return self.target.multiplies_matrices and self.dot is self.target.byte_dot
+
     def channels_in(self, planes: range) -> int:
         return min(self.channels - planes.start * self.lanes, len(planes) * self.lanes)
 
     def is_thin(self, planes: range) -> bool:
-        return 2 * self.channels_in(planes) <= self.lanes
+        return self.target.is_thin(self.channels_in(planes))
 
     def roots(self, form: Form) -> tuple[Expr, Expr]:
         """The output's address and value, flattened, with the channel as a plane and a lane."""

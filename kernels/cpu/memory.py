@@ -22,7 +22,7 @@ class Memory:
 
     def __init__(self, plan: Plan, target: Target) -> None:
         self._plan, self._lanes = plan, target.lanes
-        self._layouts = _choose_layouts(plan, target.lanes)
+        self._layouts = _choose_layouts(plan, target)
         self.storages: dict[Buffer, Buffer] = {}  # by home
         self.tensors: dict[Buffer, int] = {}  # by storage: positions among the caller's tensors
 
@@ -84,7 +84,8 @@ def is_table(storage: Buffer) -> bool:
     return storage.is_constant and storage.size <= LARGEST_TABLE and storage.dtype.size <= 4
 
 
-def _choose_layouts(plan: Plan, lanes: int) -> dict[Buffer, Planes]:
+def _choose_layouts(plan: Plan, target: Target) -> dict[Buffer, Planes]:
+    lanes = target.lanes
     halos: dict[Buffer, Halo] = {}
     wants_planes: set[Buffer] = set()
     wants_rows = set(plan.views) | set(plan.views.values())
@@ -97,7 +98,9 @@ def _choose_layouts(plan: Plan, lanes: int) -> dict[Buffer, Planes]:
         wants_rows.update(_awkward_in_planes(step, lanes))
     layouts = {}
     for buffer in filter(plan.is_private, wants_planes | set(halos)):
-        is_blocked = buffer in wants_planes and buffer not in wants_rows and 2 * buffer.shape[3] > lanes
+        is_blocked = (
+            buffer in wants_planes and buffer not in wants_rows and not target.is_thin(buffer.shape[3])
+        )
         halo = halos.get(buffer, Halo())
         if is_blocked or any(halo.sides):
             layouts[buffer] = Planes(

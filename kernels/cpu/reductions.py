@@ -92,13 +92,10 @@ class _Reduction:
             ]
             totals += totals[-1:] * (lanes - len(totals))
             while len(totals) > 1:
-                totals = list(map(self._fold_neighbours, totals[::2], totals[1::2]))
+                pairs = zip(totals[::2], totals[1::2], strict=True)
+                totals = [self._combine(*self._code.unzip(*pair)) for pair in pairs]
             self._store.emit([self._with_total(point, totals[0])])
         return total
-
-    def _fold_neighbours(self, first: Value, second: Value) -> Value:
-        picks = (range(start, 2 * self._vectors.lanes, 2) for start in (0, 1))
-        return self._combine(*(self._code.shuffle(first, lanes, second) for lanes in picks))
 
     def _leading_address(self) -> Terms:
         """That of the largest buffer read."""

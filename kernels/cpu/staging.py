@@ -57,7 +57,7 @@ class _Stager:
 def _reads_no_further(contract: Contract, target: Target) -> bool:
     """Whether its tile stays inside its input. Past the caller's tensors there may be no memory."""
     is_pointwise = contract.taps == (1, 1) and contract.groups == 1 and not any(halo_for(contract).sides)
-    has_thin_plane = 0 < contract.output.shape[3] % target.lanes <= target.lanes // 2
+    has_thin_plane = target.is_thin(contract.output.shape[3] % target.lanes)
     is_whole = contract.input.shape[3] % 4 == 0 and not has_thin_plane
     return is_pointwise and is_whole and contract.accumulator.is_float and not contract.input.is_constant
 

@@ -32,13 +32,18 @@ def plan_steps(convolution: Convolution, planes: range, tile: Tile, units: Units
     if spread := choose_spread(convolution, units, convolution.channels_in(planes)):
         ways, span = spread
         return StepPlan(SpreadStep, [units], tuple(range(0, span * dot.depth, dot.depth)), ways)
-    for span, columns_last in [*_spans(convolution, tile), (1, False)]:
-        if span == 1 or registers_for(convolution, tile, span if columns_last else 1) <= target.registers:
-            groups = [find_units(convolution, group, columns_last) for group in range(contract.groups)]
+    by_pixel = [units, *(find_units(convolution, group) for group in range(1, contract.groups))]
+    for span, columns_last in _spans(convolution, tile):
+        if registers_for(convolution, tile, span if columns_last else 1) <= target.registers:
+            groups = (
+                [find_units(convolution, group, True) for group in range(contract.groups)]
+                if columns_last
+                else by_pixel
+            )
             patterns = {own.pattern(span) for own in groups}
             if len(patterns) == 1 and (pattern := patterns.pop()):
                 return StepPlan(_kind(convolution, tile, span), groups, pattern)
-    raise AssertionError("a step of one unit always has a pattern")
+    return StepPlan(_kind(convolution, tile, 1), by_pixel, (0,))
 
 
 def _spans(convolution: Convolution, tile: Tile) -> list[tuple[int, bool]]:
@@ -53,10 +58,9 @@ def _spans(convolution: Convolution, tile: Tile) -> list[tuple[int, bool]]:
 
 
 def _kind(convolution: Convolution, tile: Tile, span: int) -> type[TileStep]:
-    target, dot = convolution.target, convolution.dot
-    if target.multiplies_matrices and dot is target.byte_dot and tile.pixels > 1 and span % 2 == 0:
+    if convolution.has_matrices and tile.pixels > 1 and span % 2 == 0:
         return MatrixStep
-    if dot.adds_in_words:
+    if convolution.dot.adds_in_words:
         return WordStep
     return HalfStep if _gains_by_halves(convolution) else TileStep
 

@@ -45,6 +45,10 @@ class Target:
     def vector_bytes(self) -> int:
         return 4 * self.lanes
 
+    def is_thin(self, channels: int) -> bool:
+        """Whether they leave room in a vector for another pixel's."""
+        return 0 < 2 * channels <= self.lanes
+
     @property
     def converts_halves(self) -> bool:
         """Otherwise LLVM would call a function that the process may not have."""

@@ -38,13 +38,9 @@ class SpreadStep(TileStep):
 
     def leaving(self, code: Function, sums: list[Value]) -> list[Value]:
         """Each vector of the result holds `ways` pixels."""
-        picks = [range(first, 2 * self.target.lanes, 2) for first in (0, 1)]
         opcode = "fadd" if self.dot.inputs.is_float else "add"
         for _ in range(self.ways.bit_length() - 1):
-            sums = [
-                code.binary(opcode, *(code.shuffle(first, lanes, second) for lanes in picks))
-                for first, second in _pairs(sums)
-            ]
+            sums = [code.binary(opcode, *code.unzip(*pair)) for pair in _pairs(sums)]
         return sums
 
     def emit(self, code: Function, sums: list[Value], inputs: Value, weights: Value) -> None:

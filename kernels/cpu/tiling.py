@@ -45,7 +45,7 @@ def choose_tile(convolution: Convolution, planes: range, width: int, units: int)
 def registers_for(convolution: Convolution, tile: Tile, span: int = 1) -> int:
     target, dot = convolution.target, convolution.dot
     sums = tile.pixels * tile.planes
-    if _has_matrices(convolution) and tile.pixels > 1:
+    if convolution.has_matrices and tile.pixels > 1:
         pairs = -(-tile.pixels // 2)
         return 2 * pairs * tile.planes + pairs + 6
     if target.is_neon:  # the inputs stay in registers, and are multiplied lane by lane
@@ -56,10 +56,6 @@ def registers_for(convolution: Convolution, tile: Tile, span: int = 1) -> int:
         return sums + weights + inputs + (tile.planes + 3 if dot.adds_in_words else 1)
     is_two_instructions = not (dot.accumulates or (dot.inputs.is_float and target.has_fused_multiply_add))
     return sums + (tile.planes * span if tile.pixels > 1 else 1) + 1 + is_two_instructions
-
-
-def _has_matrices(convolution: Convolution) -> bool:
-    return convolution.target.multiplies_matrices and convolution.dot is convolution.target.byte_dot
 
 
 def _cost(convolution: Convolution, tile: Tile, width: int, planes: int, units: int) -> float:
@@ -79,7 +75,7 @@ def _cycles(convolution: Convolution, tile: Tile, units: int) -> float:
     step = max(sums / 2, loads / 2, _DOT_LATENCY) + 0.06 * loads + 0.2
     if convolution.dot.adds_in_words:
         step += 1.5 * max(tile.planes, _DOT_LATENCY) * tile.pixels + tile.pixels
-    elif _has_matrices(convolution) and tile.pixels > 1:
+    elif convolution.has_matrices and tile.pixels > 1:
         step = -(-tile.pixels // 2) * (tile.planes + 0.5) / 2 + 0.06 * loads + 0.2
     together = 4 // min(output.dtype.size, 4)
     if convolution.workshop.memory.is_blocked(output):

@@ -151,6 +151,10 @@ class Function:
         operands = f"{first}, {second or poison(first.type)}, {_mask(order)}"
         return self._pure(first.type.vector(len(order)), f"shufflevector {operands}")
 
+    def unzip(self, first: Value, second: Value) -> list[Value]:
+        """The even lanes of the two, and then the odd ones."""
+        return [self.shuffle(first, range(start, 2 * first.type.lanes, 2), second) for start in (0, 1)]
+
     def concatenate(self, parts: Sequence[Value]) -> Value:
         """Join a power of two of equal vectors."""
         while len(parts) > 1:
