@@ -12,6 +12,7 @@ from litekiln.graph.errors import LitekilnError
 if TYPE_CHECKING:
     from litekiln.analysis.inspection import inspect
 
+__version__ = "0.1.0"
 __all__ = ["LitekilnError", "inspect", "library_path"]
 
 

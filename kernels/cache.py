@@ -27,6 +27,7 @@ import llvmlite
 import numpy as np
 
 from litekiln.graph.tensor import Array
+from litekiln.kernels.fingerprint import compiler_fingerprint
 
 SIZE_LIMIT = 1 << 30  # of a directory, in bytes
 ARTIFACTS_IN_MEMORY = 32  # of those that are not on disk
@@ -54,7 +55,7 @@ class Cache:
         Its metadata has been through JSON. Its blobs are read-only, aligned to 64 bytes, and valid for as
         long as the caller holds them.
         """
-        name = _digest(f"{_source_fingerprint()} {key}".encode())
+        name = _digest(f"{compiler_fingerprint()} {key}".encode())
         artifact = self._unstored.pop(name, None)
         if artifact is None:
             if stored := self._load(name):
@@ -143,19 +144,6 @@ class Cache:
 
 def _digest(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-@functools.cache
-def _source_fingerprint() -> str:
-    """Changes with the code generator, so that no version or edit ever meets a stale entry."""
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    # An editable install leaves the top package in a folder of its own, beside the others.
-    top, others = Path(sys.modules["litekiln"].__path__[0]), Path(__file__).parents[1]
-    roots = [top / "operators", *(others / name for name in ("graph", "kernels", "opencl"))]
-    for path in sorted([*top.glob("*.py"), *(path for root in roots for path in root.rglob("*.py"))]):
-        with contextlib.suppress(OSError):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def _require_private(path: Path, status: os.stat_result) -> None:

@@ -66,7 +66,7 @@ def test_without_a_directory_only_recent_artifacts_are_kept(monkeypatch):
 def test_the_generators_source_is_part_of_the_key(tmp_path, monkeypatch):
     recipe = Recipe()
     recipe.fetch(Cache(tmp_path))
-    monkeypatch.setattr(cache_module, "_source_fingerprint", lambda: "edited")
+    monkeypatch.setattr(cache_module, "compiler_fingerprint", lambda: "edited")
     recipe.fetch(Cache(tmp_path))
     assert recipe.builds == 2
 
