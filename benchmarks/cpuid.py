@@ -12,9 +12,9 @@ from enum import IntEnum
 import llvmlite.binding as llvm
 
 from litekiln.graph.errors import BackendUnavailableError
-from litekiln.kernels.native.function import Function, Module
-from litekiln.kernels.native.jit import Library, Processor, compile_object
-from litekiln.kernels.native.values import I16, I32, I64, POINTER, VOID, Value, literal, zero
+from litekiln.kernels.llvm.function import Function, Module
+from litekiln.kernels.llvm.jit import Library, Processor, compile_object
+from litekiln.kernels.llvm.values import I16, I32, I64, POINTER, VOID, Value, literal, zero
 
 _ARCH_PRCTL, _ARCH_SET_CPUID = 158, 0x1012
 _SA_SIGINFO = 4

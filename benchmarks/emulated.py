@@ -33,7 +33,7 @@ def run_stock(model: str) -> None:
 def run_litekiln(job: str, cache: str) -> None:
     """The job holds a cross-compiled program and its tensors. It is replaced by the tensors."""
     from litekiln.kernels.cache import Cache
-    from litekiln.kernels.cpu.program import CpuProgram, Runtime
+    from litekiln.kernels.cpu.runtime.program import CpuProgram, Runtime
 
     artifact, tensors = pickle.loads(Path(job).read_bytes())
     _gap = _start_logging()

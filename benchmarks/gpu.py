@@ -29,8 +29,8 @@ from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.model import ABSENT, Graph
 from litekiln.graph.reader import read_model
 from litekiln.graph.tensor import Array
-from litekiln.kernels.primitives import Computation
-from litekiln.lowering import Lowering
+from litekiln.kernels.ir.primitives import Computation
+from litekiln.lowering.graph_lowering import Lowering
 from litekiln.opencl.compiler import Compiler
 from litekiln.opencl.device import ARCHITECTURES, DOTS, Device
 from litekiln.plugin import observe

@@ -9,10 +9,10 @@ from benchmarks.zoo import in_int8
 from benchmarks.zoo.network import Network
 from litekiln.graph.model import Graph
 from litekiln.kernels.cpu.compiler import schedule
-from litekiln.kernels.cpu.targets import Target
-from litekiln.kernels.native.jit import compile_assembly
-from litekiln.kernels.primitives import Contract
-from litekiln.lowering import lower_graph
+from litekiln.kernels.cpu.targets.catalogue import Target
+from litekiln.kernels.ir.primitives import Contract
+from litekiln.kernels.llvm.jit import compile_assembly
+from litekiln.lowering.graph_lowering import lower_graph
 
 _NODES = {"depthwise": 1, "pointwise": 2}
 _MULTIPLY = re.compile(r"fmla|fmul|s?dot|smmla|sml[al]l|smull|vfmadd|vpdp|v?pmaddwd|v?mulps|v?pmul")

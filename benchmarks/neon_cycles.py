@@ -17,7 +17,7 @@ from functools import cache
 from typing import NamedTuple
 
 from benchmarks.inner_loops import InnerLoop, inner_loops
-from litekiln.kernels.cpu.targets import TARGETS
+from litekiln.kernels.cpu.targets.catalogue import TARGETS
 
 _ITERATIONS = 100
 _DEPTHWISE_TAPS = 9

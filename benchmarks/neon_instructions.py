@@ -21,12 +21,12 @@ from benchmarks.emulator import CACHE, CORES, Core, count_instructions
 from litekiln.graph.errors import ExecutionError
 from litekiln.graph.reader import read_model
 from litekiln.graph.tensor import Array
-from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.cpu.compiler import compile_computation
-from litekiln.kernels.cpu.targets import TARGETS
-from litekiln.kernels.primitives import Computation
+from litekiln.kernels.cpu.targets.catalogue import TARGETS
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.primitives import Computation
 from litekiln.kernels.reference import ReferenceBackend
-from litekiln.lowering import lower_graph
+from litekiln.lowering.graph_lowering import lower_graph
 
 _FLOAT_TOLERANCE = 1e-3  # of an output's largest value
 

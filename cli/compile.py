@@ -10,13 +10,13 @@ from ai_edge_litert.interpreter import Interpreter, load_delegate
 
 from litekiln import library_path
 from litekiln.analysis.session import runtime_errors
-from litekiln.backends import compiling_only
 from litekiln.cli.flags import add_delegate_options, delegate_options
 from litekiln.cli.models import FORMATS
 from litekiln.graph.errors import ExecutionError, InvalidArgumentError
 from litekiln.kernels.cache import Cache
 from litekiln.options import parse_options
 from litekiln.parsers import load_as_tflite
+from litekiln.partitioning.backends import compiling_only
 from litekiln.plugin import observe
 
 

@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from litekiln import abi
-from litekiln.backends import Backends
-from litekiln.claim import Claim, decide
-from litekiln.context import Context, find_stride, read_fragment, report_error
-from litekiln.gate import Gate, native_invoke
 from litekiln.graph.errors import ExecutionError, LitekilnError, UnsupportedError
 from litekiln.options import Options, idle_options, parse_options
-from litekiln.partition import Partition
+from litekiln.partitioning.backends import Backends
+from litekiln.partitioning.claim import Claim, decide
+from litekiln.partitioning.partition import Partition
+from litekiln.tflite import abi
+from litekiln.tflite.context import Context, find_stride, read_fragment, report_error
+from litekiln.tflite.fast_invoke import Gate, native_invoke
 
 _logger = logging.getLogger("litekiln")
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from litekiln.graph.tensor import Array
-from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.ir.buffer import Buffer
 
 if TYPE_CHECKING:
-    from litekiln.kernels.primitives import Computation
+    from litekiln.kernels.ir.primitives import Computation
 
 
 @dataclass(frozen=True)

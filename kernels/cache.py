@@ -9,21 +9,18 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import hashlib
 import json
 import logging
 import mmap
 import os
 import stat
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import llvmlite
 import numpy as np
 
 from litekiln.graph.tensor import Array

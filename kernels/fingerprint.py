@@ -6,11 +6,10 @@ import contextlib
 import functools
 import hashlib
 import os
+import sys
 from collections.abc import Iterator
 
 import llvmlite
-
-import litekiln
 
 # These are top-level folders of the repository, so an editable install may leave them beside the top package.
 _SIBLING_PACKAGES = ("cli", "graph", "kernels", "opencl", "parsers")
@@ -19,9 +18,10 @@ _SIBLING_PACKAGES = ("cli", "graph", "kernels", "opencl", "parsers")
 @functools.cache
 def compiler_fingerprint() -> str:
     """A hash of every module of the package, of its version, of LLVM's and of the architecture."""
-    digest = hashlib.sha256(f"{litekiln.__version__} {llvmlite.__version__} {os.uname().machine}".encode())
+    package = sys.modules["litekiln"]  # it lies above this layer, so it is not imported
+    digest = hashlib.sha256(f"{package.__version__} {llvmlite.__version__} {os.uname().machine}".encode())
     parent = os.path.dirname(os.path.dirname(__file__))
-    folders = [litekiln.__path__[0], *(os.path.join(parent, name) for name in _SIBLING_PACKAGES)]
+    folders = [package.__path__[0], *(os.path.join(parent, name) for name in _SIBLING_PACKAGES)]
     for folder in folders:
         for path in _modules_under(folder, skipping=folders):
             with contextlib.suppress(OSError), open(path, "rb") as file:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 
 from litekiln.kernels.backend import Backend, Program, array_at
-from litekiln.kernels.costs import describe
-from litekiln.kernels.evaluate import read, run_primitives
-from litekiln.kernels.primitives import Computation
+from litekiln.kernels.ir.costs import describe
+from litekiln.kernels.ir.evaluate import read, run_primitives
+from litekiln.kernels.ir.primitives import Computation
 
 
 class ReferenceProgram(Program):

@@ -21,7 +21,7 @@ from litekiln.opencl.replay import replay_address
 from litekiln.opencl.tuning import Tuning, TuningFile, tune
 
 if TYPE_CHECKING:
-    from litekiln.kernels.primitives import Computation
+    from litekiln.kernels.ir.primitives import Computation
 
 _PROBED = ("obeys_contraction_pragma", "rounds_division", "has_float64")
 _logger = logging.getLogger("litekiln")

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.bounds import Bounds
-from litekiln.kernels.expression import (
+from litekiln.kernels.ir.bounds import Bounds
+from litekiln.kernels.ir.expression import (
     INT32,
     INT64,
     USES_VARIABLE,
@@ -21,10 +21,10 @@ from litekiln.kernels.expression import (
     bitcast,
     node,
 )
-from litekiln.kernels.operations import Op
+from litekiln.kernels.ir.operations import Op
 from litekiln.opencl.device import Device
+from litekiln.opencl.printer import literal, spell, value_type
 from litekiln.opencl.soft_float import emulate, is_emulated
-from litekiln.opencl.spelling import literal, spell, value_type
 
 
 def named(name: str, dtype: DType = INT32, bounds: Bounds | None = None) -> Expr:

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Sequence
 
 from litekiln.kernels.backend import Workload
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.costs import describe, multiplies
-from litekiln.kernels.expression import as_index, load
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.costs import describe, multiplies
+from litekiln.kernels.ir.expression import as_index, load
+from litekiln.kernels.ir.primitives import Computation, Contract, Map, Primitive, Reduce, Scatter
 from litekiln.kernels.passes.loops import Repeat
 from litekiln.kernels.passes.pipeline import run_passes
 from litekiln.kernels.passes.plan import Lifetime, make_plan
-from litekiln.kernels.primitives import Computation, Contract, Map, Primitive, Reduce, Scatter
 from litekiln.opencl.blueprint import Blueprint, Launch
 from litekiln.opencl.chains import Chain, Chainer, finest_rows
 from litekiln.opencl.contraction import ContractStage, DotStage

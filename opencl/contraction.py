@@ -15,8 +15,8 @@ from functools import cached_property, reduce
 import numpy as np
 
 from litekiln.graph.tensor import Array, DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import (
     INT32,
     Expr,
     as_index,
@@ -27,8 +27,8 @@ from litekiln.kernels.expression import (
     multiply_add,
     select,
 )
-from litekiln.kernels.indexing import Indices, is_inside, load_padded
-from litekiln.kernels.primitives import Contract, Window
+from litekiln.kernels.ir.indexing import Indices, is_inside, load_padded
+from litekiln.kernels.ir.primitives import Contract, Window
 from litekiln.opencl.code import Variable
 from litekiln.opencl.device import Device
 from litekiln.opencl.kernel import LARGEST_HALF, VECTOR_BYTES, Kernel

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from litekiln.kernels.expression import Expr, axes, linear_form, load
-from litekiln.kernels.indexing import flatten
-from litekiln.kernels.operations import Op
-from litekiln.kernels.primitives import Map, Reduce, Scatter
-from litekiln.kernels.traversal import at_indices, loads
+from litekiln.kernels.ir.expression import Expr, axes, linear_form, load
+from litekiln.kernels.ir.indexing import flatten
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.primitives import Map, Reduce, Scatter
+from litekiln.kernels.ir.traversal import at_indices, loads
 from litekiln.opencl.code import Variable
 from litekiln.opencl.kernel import Kernel
 from litekiln.opencl.stage import (

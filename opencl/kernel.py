@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from litekiln.graph.tensor import DType, Shape
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import (
     BOOL,
     INT32,
     Expr,
@@ -24,14 +24,14 @@ from litekiln.kernels.expression import (
     linear_form,
     linear_sum,
 )
-from litekiln.kernels.indexing import flatten
-from litekiln.kernels.operations import Op
-from litekiln.kernels.traversal import walk
+from litekiln.kernels.ir.indexing import flatten
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.traversal import walk
 from litekiln.opencl.blueprint import Argument, Pool
 from litekiln.opencl.code import Code, named
 from litekiln.opencl.device import Device
 from litekiln.opencl.memory import ALIGNMENT, Memory
-from litekiln.opencl.spelling import stored_type
+from litekiln.opencl.printer import stored_type
 
 VECTOR_BYTES = 16
 LARGEST_HALF = float(np.finfo(np.float16).max)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from litekiln.graph.tensor import Array, DType
-from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.primitives import Computation
 from litekiln.kernels.passes.plan import Lifetime, Plan, place_in_arena
-from litekiln.kernels.primitives import Computation
 from litekiln.opencl.blueprint import Exchange, Pool
 
 ALIGNMENT = 128  # a cache line, so that neighbouring work-items' loads make as few transactions as can be

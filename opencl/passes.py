@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import Expr, as_index, axes, equal, load, minimum, select
-from litekiln.kernels.expression import total as folded_total
-from litekiln.kernels.indexing import flatten
-from litekiln.kernels.operations import Op
-from litekiln.kernels.passes.narrow import straighten_sums, tabulate
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import Expr, as_index, axes, equal, load, minimum, select
+from litekiln.kernels.ir.expression import total as folded_total
+from litekiln.kernels.ir.indexing import flatten
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.primitives import Contract, Primitive, Reduce, Scatter
+from litekiln.kernels.ir.requantize import expand
+from litekiln.kernels.ir.traversal import at_indices, rewrite, walk
+from litekiln.kernels.passes.byte_tables import straighten_sums, tabulate
 from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, Pass
 from litekiln.kernels.passes.plan import Plan
-from litekiln.kernels.primitives import Contract, Primitive, Reduce, Scatter
-from litekiln.kernels.requantize import expand
-from litekiln.kernels.traversal import at_indices, rewrite, walk
 from litekiln.opencl.elementwise import Bid, ordered_rank
 from litekiln.opencl.stage import LOAD_COST, unravel
 

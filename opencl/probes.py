@@ -10,11 +10,11 @@ import numpy as np
 from litekiln.graph.errors import BackendUnavailableError
 from litekiln.graph.tensor import Array, DType
 from litekiln.kernels.backend import Program
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.builder import Builder
-from litekiln.kernels.expression import Expr, apply, cast, load
-from litekiln.kernels.operations import Op
-from litekiln.kernels.primitives import Computation
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.expression import Expr, apply, cast, load
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.primitives import Computation
 from litekiln.kernels.reference import ReferenceProgram
 from litekiln.opencl.device import DOTS, Device
 

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from litekiln.kernels.cache import Cache
-from litekiln.kernels.native.jit import Library, cached_library
-from litekiln.kernels.native.values import I32, I64, POINTER, VOID, Type, Value, literal, zero
+from litekiln.kernels.llvm.jit import Library, cached_library
+from litekiln.kernels.llvm.values import I32, I64, POINTER, VOID, Type, Value, literal, zero
 
 if TYPE_CHECKING:
-    from litekiln.kernels.native.function import Function, Module
+    from litekiln.kernels.llvm.function import Function, Module
 
 FORKED = -10_000  # the other negative statuses are OpenCL's error codes
 CALLED = (
@@ -148,7 +148,7 @@ class _Writer:
 
 
 def _write_module() -> Module:
-    from litekiln.kernels.native.function import Function, Module
+    from litekiln.kernels.llvm.function import Function, Module
 
     module, function = Module(), Function(I32, [POINTER, POINTER, I32])
     _Writer(function).write()

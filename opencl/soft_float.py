@@ -11,7 +11,7 @@ from functools import cached_property
 
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.tensor import DType
-from litekiln.kernels.expression import (
+from litekiln.kernels.ir.expression import (
     FLOAT32,
     INT32,
     INT64,
@@ -26,7 +26,7 @@ from litekiln.kernels.expression import (
     not_equal,
     select,
 )
-from litekiln.kernels.operations import Op
+from litekiln.kernels.ir.operations import Op
 from litekiln.opencl.device import Device
 
 FLOAT64 = DType.FLOAT64

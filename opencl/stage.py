@@ -17,8 +17,8 @@ from functools import cached_property, reduce
 from typing import NamedTuple
 
 from litekiln.graph.tensor import DType, Shape
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import (
     INT32,
     Expr,
     as_index,
@@ -29,10 +29,10 @@ from litekiln.kernels.expression import (
     load,
     minimum,
 )
-from litekiln.kernels.indexing import Indices, flatten
-from litekiln.kernels.operations import Op
-from litekiln.kernels.primitives import Fold, Producer
-from litekiln.kernels.traversal import at_indices, loads, substitute, walk
+from litekiln.kernels.ir.indexing import Indices, flatten
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.primitives import Fold, Producer
+from litekiln.kernels.ir.traversal import at_indices, loads, substitute, walk
 from litekiln.opencl.code import Variable
 from litekiln.opencl.kernel import Kernel
 

@@ -23,7 +23,7 @@ from litekiln.kernels.backend import Program
 from litekiln.opencl.device import Device
 
 if TYPE_CHECKING:
-    from litekiln.kernels.primitives import Computation
+    from litekiln.kernels.ir.primitives import Computation
 
 # (times the work-group size, times the cores). With more cores, the model picks smaller tiles.
 ASSUMPTIONS = ((1, 1), (0.5, 1), (1, 4), (1, 0.25), (0.25, 1), (0.5, 4), (0.5, 0.25), (1, 16), (0.25, 4))

@@ -4,11 +4,11 @@ import zlib
 
 import pytest
 
-from litekiln.backends import create_backend
 from litekiln.graph.errors import BackendUnavailableError
 from litekiln.kernels.cache import Cache
-from litekiln.kernels.cpu.targets import runnable_targets
+from litekiln.kernels.cpu.targets.catalogue import runnable_targets
 from litekiln.options import Options
+from litekiln.partitioning.backends import create_backend
 
 pytest.register_assert_rewrite("tests.support")
 

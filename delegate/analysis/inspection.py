@@ -16,7 +16,7 @@ from litekiln.diagnostics.layers import TFLITE, Diagram, Layer, workload_name
 from litekiln.graph.errors import ExecutionError, ModelNotFoundError
 from litekiln.graph.model import ABSENT, Graph
 from litekiln.options import parse_options
-from litekiln.partition import Partition
+from litekiln.partitioning.partition import Partition
 
 _NOT_OFFERED = "litekiln was not offered its subgraph, or could not read it"
 

@@ -12,11 +12,11 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType, load_delegate
 
 from litekiln import library_path
-from litekiln.claim import Claim
 from litekiln.graph.errors import ExecutionError, InvalidArgumentError
 from litekiln.graph.model import Graph, Model, Signature, Tensor
 from litekiln.graph.reader import read_model
 from litekiln.graph.tensor import Array, DType, Shape
+from litekiln.partitioning.claim import Claim
 from litekiln.plugin import observe
 
 DelegateOptions = Mapping[str, Any]

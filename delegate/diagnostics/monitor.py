@@ -13,15 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
-from litekiln.claim import Claim
 from litekiln.diagnostics.dot import dot_graph
 from litekiln.diagnostics.layers import Diagram, node_name
 from litekiln.diagnostics.profiles import Compilation, Run, json_profile, trace
 from litekiln.diagnostics.tensors import debug_line, dump_text
 from litekiln.graph.tensor import Array
 from litekiln.kernels.backend import Program, array_at
-from litekiln.lowering import Lowering
+from litekiln.lowering.graph_lowering import Lowering
 from litekiln.options import Options
+from litekiln.partitioning.claim import Claim
 
 RUNS_KEPT = 10_000  # the latest, so that a service that is profiled for days does not fill the memory
 DEFAULT_TIMELINE = Path("litekiln_timeline.json")

@@ -8,14 +8,14 @@ from functools import cache, partial
 import numpy as np
 
 from litekiln.graph.tensor import Array, DType
-from litekiln.kernels import functions
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import INT32, Expr, clamp, load, minimum, multiply_add, select
-from litekiln.kernels.requantize import Requantization, quantize_multiplier, requantize, rounding_shift
-from litekiln.operators.elementwise import FLOAT, FLOATS, Rule, family, ignoring_node, map_elements
-from litekiln.operators.lookup import Table, c_library, pack_segments, through_table, transformed
-from litekiln.operators.node import Node, Support, require
-from litekiln.operators.quantized import (
+from litekiln.kernels.ir import functions
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import INT32, Expr, clamp, load, minimum, multiply_add, select
+from litekiln.kernels.ir.requantize import Requantization, quantize_multiplier, requantize, rounding_shift
+from litekiln.lowering.elementwise import FLOAT, FLOATS, Rule, family, ignoring_node, map_elements
+from litekiln.lowering.lookup import Table, c_library, pack_segments, through_table, transformed
+from litekiln.lowering.node import Node, Support, require
+from litekiln.lowering.quantized import (
     EIGHT_BIT,
     QUANTIZED,
     activation_bounds,

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels import functions
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import (
+from litekiln.kernels.ir import functions
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import (
     FLOAT32,
     INT32,
     Expr,
@@ -25,10 +25,10 @@ from litekiln.kernels.expression import (
     not_equal,
     select,
 )
-from litekiln.kernels.operations import Op
-from litekiln.kernels.requantize import quantize_multiplier, rounding_shift
-from litekiln.operators import fixed_point
-from litekiln.operators.elementwise import (
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.requantize import quantize_multiplier, rounding_shift
+from litekiln.lowering import fixed_point
+from litekiln.lowering.elementwise import (
     FLOAT,
     FLOATS,
     INTEGERS,
@@ -39,8 +39,8 @@ from litekiln.operators.elementwise import (
     map_elements,
     validate_elementwise_operator,
 )
-from litekiln.operators.node import Node, require
-from litekiln.operators.quantized import (
+from litekiln.lowering.node import Node, require
+from litekiln.lowering.quantized import (
     EIGHT_BIT,
     QUANTIZED,
     activation_range,

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import partial
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import BOOL, Expr, equal, not_equal, select
-from litekiln.kernels.indexing import Indices, load_broadcast
-from litekiln.kernels.requantize import Requantization, requantize
-from litekiln.operators.elementwise import FLOATS, INTEGERS, Rule, family, ignoring_node
-from litekiln.operators.node import Node, Support, require
-from litekiln.operators.quantized import QUANTIZED, on_common_scale, require_same_type
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import BOOL, Expr, equal, not_equal, select
+from litekiln.kernels.ir.indexing import Indices, load_broadcast
+from litekiln.kernels.ir.requantize import Requantization, requantize
+from litekiln.lowering.elementwise import FLOATS, INTEGERS, Rule, family, ignoring_node
+from litekiln.lowering.node import Node, Support, require
+from litekiln.lowering.quantized import QUANTIZED, on_common_scale, require_same_type
 
 Compare = Callable[[Expr, Expr], Expr]
 _NUMBERS = (*FLOATS, *INTEGERS, DType.INT16)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import FLOAT32, INT32, Expr, cast, load, maximum, select
-from litekiln.operators.elementwise import map_elements
-from litekiln.operators.node import Node, Support, require
-from litekiln.operators.quantized import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import FLOAT32, INT32, Expr, cast, load, maximum, select
+from litekiln.lowering.elementwise import map_elements
+from litekiln.lowering.node import Node, Support, require
+from litekiln.lowering.quantized import (
     QUANTIZED,
     dequantize,
     quantize,

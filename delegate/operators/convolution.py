@@ -8,15 +8,15 @@ import numpy as np
 
 from litekiln.graph import shapes
 from litekiln.graph.tensor import Array, Shape
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.builder import Builder
-from litekiln.kernels.expression import Expr, load
-from litekiln.kernels.indexing import Indices, load_padded
-from litekiln.kernels.primitives import Window
-from litekiln.kernels.requantize import Rounding
-from litekiln.operators.hybrid import IMAGES, Rescale, lower_hybrid, scales_first, total_first
-from litekiln.operators.node import Input, Node, Support, require
-from litekiln.operators.products import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.expression import Expr, load
+from litekiln.kernels.ir.indexing import Indices, load_padded
+from litekiln.kernels.ir.primitives import Window
+from litekiln.kernels.ir.requantize import Rounding
+from litekiln.lowering.dynamic_range import IMAGES, Rescale, lower_hybrid, scales_first, total_first
+from litekiln.lowering.node import Input, Node, Support, require
+from litekiln.lowering.products import (
     FLOAT32,
     INT4,
     INT8,
@@ -35,7 +35,7 @@ from litekiln.operators.products import (
     sum_type,
     weight_scales,
 )
-from litekiln.operators.quantized import clamp_to_activation, fused_activation
+from litekiln.lowering.quantized import clamp_to_activation, fused_activation
 
 _FLOAT_WEIGHTS: WeightTypes = {FLOAT32: (FLOAT32,)}
 _TRANSPOSED_WEIGHTS: WeightTypes = {FLOAT32: (FLOAT32, INT8), UINT8: (UINT8,), INT8: (INT8,), INT16: (INT8,)}

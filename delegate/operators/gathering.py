@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from litekiln.graph.shapes import gather_axes
 from litekiln.graph.tensor import DType, Shape
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import (
     BOOL,
     FLOAT32,
     INT32,
@@ -19,9 +19,9 @@ from litekiln.kernels.expression import (
     constant,
     load,
 )
-from litekiln.kernels.indexing import Indices, is_inside, load_padded
-from litekiln.kernels.requantize import per_channel
-from litekiln.operators.copying import (
+from litekiln.kernels.ir.indexing import Indices, is_inside, load_padded
+from litekiln.kernels.ir.requantize import per_channel
+from litekiln.lowering.data_movement import (
     ANY,
     INDICES,
     INT32_ONLY,
@@ -34,8 +34,8 @@ from litekiln.operators.copying import (
     require_copyable,
     tabulated,
 )
-from litekiln.operators.node import Input, Node, Support, require
-from litekiln.operators.quantized import require_type
+from litekiln.lowering.node import Input, Node, Support, require
+from litekiln.lowering.quantized import require_type
 
 GATHER_INDICES: Types = INDICES | {DType.INT16}
 SCATTER_TYPES: Types = NUMBERS - {DType.INT16} | {BOOL}

@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 
 from litekiln.graph.shapes import broadcast_shape, resolve_axis
 from litekiln.graph.tensor import Array, DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import FLOAT32, Expr, as_index, constant, equal, load, select
-from litekiln.kernels.indexing import Indices
-from litekiln.operators.copying import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import FLOAT32, Expr, as_index, constant, equal, load, select
+from litekiln.kernels.ir.indexing import Indices
+from litekiln.lowering.data_movement import (
     ANY,
     INDICES,
     INT32_ONLY,
@@ -23,8 +23,8 @@ from litekiln.operators.copying import (
     require_copyable,
     require_quantization_kept,
 )
-from litekiln.operators.node import Node, Support, require
-from litekiln.operators.quantized import require_type
+from litekiln.lowering.node import Node, Support, require
+from litekiln.lowering.quantized import require_type
 
 WIDE_TYPES: Types = INDICES | {FLOAT32}
 ONE_HOT_TYPES: Types = NUMBERS - {DType.INT16} | {DType.BOOL}

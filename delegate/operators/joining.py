@@ -8,11 +8,11 @@ import numpy as np
 
 from litekiln.graph.shapes import resolve_axis
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import FLOAT32, INT32, Expr, cast, clamp, constant, load, select
-from litekiln.kernels.indexing import Indices, load_broadcast
-from litekiln.kernels.requantize import round_half_away
-from litekiln.operators.copying import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import FLOAT32, INT32, Expr, cast, clamp, constant, load, select
+from litekiln.kernels.ir.indexing import Indices, load_broadcast
+from litekiln.kernels.ir.requantize import round_half_away
+from litekiln.lowering.data_movement import (
     ANY,
     NUMBERS,
     USUAL,
@@ -25,8 +25,8 @@ from litekiln.operators.copying import (
     require_copyable,
     require_quantized_alike,
 )
-from litekiln.operators.node import Node, Operand, Support, require
-from litekiln.operators.quantized import require_symmetric_int16
+from litekiln.lowering.node import Node, Operand, Support, require
+from litekiln.lowering.quantized import require_symmetric_int16
 
 CONCATENATION_TYPES: Types = USUAL | {DType.UINT32}
 PACK_TYPES: Types = NUMBERS | {DType.UINT32}

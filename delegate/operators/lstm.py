@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.builder import Builder
-from litekiln.kernels.expression import Expr, as_index, load
-from litekiln.kernels.indexing import Indices
-from litekiln.operators.lstm_basic import lower_basic_lstm
-from litekiln.operators.lstm_cell import CELL_STATE, OUTPUT_STATE, Cell
-from litekiln.operators.lstm_float import FloatCell
-from litekiln.operators.lstm_integer import IntegerCell
-from litekiln.operators.node import Node, Support
-from litekiln.operators.products import FLOAT32, INT8
-from litekiln.operators.quantized import require_same_type, require_type
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.expression import Expr, as_index, load
+from litekiln.kernels.ir.indexing import Indices
+from litekiln.lowering.lstm_basic import lower_basic_lstm
+from litekiln.lowering.lstm_cell import CELL_STATE, OUTPUT_STATE, Cell
+from litekiln.lowering.lstm_float import FloatCell
+from litekiln.lowering.lstm_integer import IntegerCell
+from litekiln.lowering.node import Node, Support
+from litekiln.lowering.products import FLOAT32, INT8
+from litekiln.lowering.quantized import require_same_type, require_type
 
 
 def validate_lstm_operator(node: Node) -> Buffer | list[Buffer]:

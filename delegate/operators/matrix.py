@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from litekiln.graph.tensor import Shape
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.builder import Builder
-from litekiln.kernels.indexing import load_broadcast
-from litekiln.kernels.requantize import Rounding
-from litekiln.operators.hybrid import ROWS, apply_activation, lower_hybrid
-from litekiln.operators.node import Input, Node, Support, require
-from litekiln.operators.products import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.indexing import load_broadcast
+from litekiln.kernels.ir.requantize import Rounding
+from litekiln.lowering.dynamic_range import ROWS, apply_activation, lower_hybrid
+from litekiln.lowering.node import Input, Node, Support, require
+from litekiln.lowering.products import (
     FLOAT32,
     INT4,
     INT8,

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import FLOAT32, INT32, Expr, axes, clamp, constant, load, maximum
-from litekiln.kernels.functions import power, square_root
-from litekiln.kernels.indexing import Indices, load_padded
-from litekiln.kernels.primitives import Fold
-from litekiln.operators.elementwise import FLOAT
-from litekiln.operators.fixed_point import inverse_square_root, scale_by
-from litekiln.operators.folding import Folding
-from litekiln.operators.node import Node, Support, require
-from litekiln.operators.quantized import EIGHT_BIT, fused_activation, require_same_type, require_type
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import FLOAT32, INT32, Expr, axes, clamp, constant, load, maximum
+from litekiln.kernels.ir.functions import power, square_root
+from litekiln.kernels.ir.indexing import Indices, load_padded
+from litekiln.kernels.ir.primitives import Fold
+from litekiln.lowering.elementwise import FLOAT
+from litekiln.lowering.fixed_point import inverse_square_root, scale_by
+from litekiln.lowering.node import Node, Support, require
+from litekiln.lowering.quantized import EIGHT_BIT, fused_activation, require_same_type, require_type
+from litekiln.lowering.reducing import Folding
 
 _LEAST_NORM = 1e-6
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import Expr, load, select
-from litekiln.kernels.indexing import Indices, flatten, load_padded, unflatten
-from litekiln.operators.copying import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import Expr, load, select
+from litekiln.kernels.ir.indexing import Indices, flatten, load_padded, unflatten
+from litekiln.lowering.data_movement import (
     ANY,
     INDICES,
     INT32_ONLY,
@@ -20,8 +20,8 @@ from litekiln.operators.copying import (
     require_quantization_kept,
     require_quantized_alike,
 )
-from litekiln.operators.node import Node, Support, require
-from litekiln.operators.quantized import QUANTIZED
+from litekiln.lowering.node import Node, Support, require
+from litekiln.lowering.quantized import QUANTIZED
 
 LARGEST_PADDED_RANK = 5
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from litekiln.graph import shapes
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.builder import Epilogue
-from litekiln.kernels.expression import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Epilogue
+from litekiln.kernels.ir.expression import (
     FLOAT32,
     INT32,
     Expr,
@@ -23,11 +23,11 @@ from litekiln.kernels.expression import (
     maximum,
     select,
 )
-from litekiln.kernels.functions import square_root
-from litekiln.kernels.indexing import Indices, flatten, load_padded
-from litekiln.kernels.primitives import Fold
-from litekiln.operators.node import Node, Support, require
-from litekiln.operators.quantized import FLOAT32_MAX, activation_range, clamp_to_activation, fused_activation
+from litekiln.kernels.ir.functions import square_root
+from litekiln.kernels.ir.indexing import Indices, flatten, load_padded
+from litekiln.kernels.ir.primitives import Fold
+from litekiln.lowering.node import Node, Support, require
+from litekiln.lowering.quantized import FLOAT32_MAX, activation_range, clamp_to_activation, fused_activation
 
 _TYPES_3D = (FLOAT32, DType.INT8, DType.INT16)
 _TYPES_2D = (*_TYPES_3D, DType.UINT8)

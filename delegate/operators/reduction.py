@@ -11,9 +11,9 @@ import numpy as np
 
 from litekiln.graph.shapes import reduction_axes, resolve_axis
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.builder import Builder
-from litekiln.kernels.expression import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.expression import (
     BOOL,
     FLOAT32,
     INT32,
@@ -27,13 +27,12 @@ from litekiln.kernels.expression import (
     load,
     select,
 )
-from litekiln.kernels.indexing import Indices, load_padded, unflatten
-from litekiln.kernels.primitives import Fold
-from litekiln.kernels.requantize import Requantization, Rounding, requantize
-from litekiln.operators.elementwise import FLOAT, INTEGERS, SIGNED_QUANTIZED, type_names
-from litekiln.operators.folding import Folding
-from litekiln.operators.node import Node, Support, require
-from litekiln.operators.quantized import (
+from litekiln.kernels.ir.indexing import Indices, load_padded, unflatten
+from litekiln.kernels.ir.primitives import Fold
+from litekiln.kernels.ir.requantize import Requantization, Rounding, requantize
+from litekiln.lowering.elementwise import FLOAT, INTEGERS, SIGNED_QUANTIZED, type_names
+from litekiln.lowering.node import Node, Support, require
+from litekiln.lowering.quantized import (
     EIGHT_BIT,
     FLOAT32_MAX,
     QUANTIZED,
@@ -44,6 +43,7 @@ from litekiln.operators.quantized import (
     require_symmetric_int16,
     require_type,
 )
+from litekiln.lowering.reducing import Folding
 
 Reducer = Callable[[Node, Folding], Buffer]
 _PLAIN = (*FLOAT, *INTEGERS)

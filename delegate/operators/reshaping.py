@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from litekiln.graph.shapes import permutation, resolve_axis
 from litekiln.graph.tensor import DType, Shape
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import load
-from litekiln.kernels.indexing import Indices
-from litekiln.operators.copying import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import load
+from litekiln.kernels.ir.indexing import Indices
+from litekiln.lowering.data_movement import (
     ANY,
     INT32_ONLY,
     NUMBERS,
@@ -20,7 +20,7 @@ from litekiln.operators.copying import (
     listed,
     require_quantization_kept,
 )
-from litekiln.operators.node import Node, Support, require
+from litekiln.lowering.node import Node, Support, require
 
 BLOCK_TYPES: Types = NUMBERS - {DType.INT16}
 SPARSE_TYPES: Types = frozenset({DType.INT8, DType.FLOAT16, DType.FLOAT32})

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from litekiln.graph.tensor import Array, DType, Shape
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.builder import Element
-from litekiln.kernels.expression import FLOAT32, INT32, INT64, Expr, cast, load, multiply_add
-from litekiln.kernels.indexing import Indices, look_up
-from litekiln.kernels.requantize import per_channel, rounding_shift
-from litekiln.operators.copying import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Element
+from litekiln.kernels.ir.expression import FLOAT32, INT32, INT64, Expr, cast, load, multiply_add
+from litekiln.kernels.ir.indexing import Indices, look_up
+from litekiln.kernels.ir.requantize import per_channel, rounding_shift
+from litekiln.lowering.data_movement import (
     ANY,
     INT32_ONLY,
     Types,
@@ -21,8 +21,8 @@ from litekiln.operators.copying import (
     listed,
     tabulated,
 )
-from litekiln.operators.node import Node, Support, require
-from litekiln.operators.quantized import QUANTIZED
+from litekiln.lowering.node import Node, Support, require
+from litekiln.lowering.quantized import QUANTIZED
 
 BILINEAR_TYPES: Types = frozenset({FLOAT32, *QUANTIZED})
 NEAREST_TYPES: Types = ANY - {INT64, DType.FLOAT64}

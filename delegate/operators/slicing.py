@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from litekiln.graph.shapes import resolve_axis, slice_ranges, strided_slice
 from litekiln.graph.tensor import Shape
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import INT64, Expr, load
-from litekiln.kernels.indexing import Indices
-from litekiln.operators.copying import (
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import INT64, Expr, load
+from litekiln.kernels.ir.indexing import Indices
+from litekiln.lowering.data_movement import (
     ANY,
     INT32_ONLY,
     NUMBERS,
@@ -20,7 +20,7 @@ from litekiln.operators.copying import (
     listed,
     require_quantized_alike,
 )
-from litekiln.operators.node import Node, Support, require
+from litekiln.lowering.node import Node, Support, require
 
 UNPACK_TYPES: Types = USUAL - {INT64}
 

@@ -10,10 +10,10 @@ from functools import cache, partial
 import numpy as np
 
 from litekiln.graph.tensor import Array, DType
-from litekiln.kernels import functions
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.builder import Element
-from litekiln.kernels.expression import (
+from litekiln.kernels.ir import functions
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Element
+from litekiln.kernels.ir.expression import (
     FLOAT32,
     INT32,
     INT64,
@@ -25,15 +25,14 @@ from litekiln.kernels.expression import (
     minimum,
     select,
 )
-from litekiln.kernels.indexing import Indices
-from litekiln.kernels.primitives import Fold
-from litekiln.kernels.requantize import Requantization, quantize_multiplier, requantize, rounding_shift
-from litekiln.operators import fixed_point
-from litekiln.operators.elementwise import FLOAT, FLOATS
-from litekiln.operators.folding import Folding
-from litekiln.operators.lookup import Table, interpolate, segments, tabulate
-from litekiln.operators.node import Node, Operand, Support, require
-from litekiln.operators.quantized import (
+from litekiln.kernels.ir.indexing import Indices
+from litekiln.kernels.ir.primitives import Fold
+from litekiln.kernels.ir.requantize import Requantization, quantize_multiplier, requantize, rounding_shift
+from litekiln.lowering import fixed_point
+from litekiln.lowering.elementwise import FLOAT, FLOATS
+from litekiln.lowering.lookup import Table, interpolate, segments, tabulate
+from litekiln.lowering.node import Node, Operand, Support, require
+from litekiln.lowering.quantized import (
     EIGHT_BIT,
     QUANTIZED,
     require_quantized,
@@ -42,6 +41,7 @@ from litekiln.operators.quantized import (
     require_type,
     single,
 )
+from litekiln.lowering.reducing import Folding
 
 _NOT_NEGATIVE = (0, INT32.limits[1])
 

@@ -9,12 +9,12 @@ from functools import partial
 import numpy as np
 
 from litekiln.graph.tensor import Array, DType
-from litekiln.kernels import functions
-from litekiln.kernels.expression import INT32, Expr, apply, cast, check, clamp, constant, equal, select
-from litekiln.kernels.operations import Op
-from litekiln.kernels.requantize import quantize_multiplier
-from litekiln.operators import fixed_point
-from litekiln.operators.elementwise import (
+from litekiln.kernels.ir import functions
+from litekiln.kernels.ir.expression import INT32, Expr, apply, cast, check, clamp, constant, equal, select
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.requantize import quantize_multiplier
+from litekiln.lowering import fixed_point
+from litekiln.lowering.elementwise import (
     FLOAT,
     FLOATS,
     INTEGERS,
@@ -23,9 +23,9 @@ from litekiln.operators.elementwise import (
     family,
     ignoring_node,
 )
-from litekiln.operators.lookup import c_library, through_table, transformed
-from litekiln.operators.node import Node
-from litekiln.operators.quantized import dequantize, require_symmetric_int16, rescale
+from litekiln.lowering.lookup import c_library, through_table, transformed
+from litekiln.lowering.node import Node
+from litekiln.lowering.quantized import dequantize, require_symmetric_int16, rescale
 
 _RSQRT_BITS = 20
 

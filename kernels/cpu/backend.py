@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from litekiln.kernels.backend import Backend, Program
 from litekiln.kernels.cache import Artifact, Cache
-from litekiln.kernels.cpu.program import CpuProgram, Runtime
-from litekiln.kernels.cpu.targets import TARGETS, runnable_targets
-from litekiln.kernels.primitives import Computation
+from litekiln.kernels.cpu.runtime.program import CpuProgram, Runtime
+from litekiln.kernels.cpu.targets.catalogue import TARGETS, runnable_targets
+from litekiln.kernels.ir.primitives import Computation
 
 
 class CpuBackend(Backend):

@@ -11,33 +11,33 @@ from typing import Any
 import numpy as np
 
 from litekiln.graph.tensor import Array
-from litekiln.kernels.buffer import Buffer
 from litekiln.kernels.cache import Artifact
-from litekiln.kernels.costs import describe
-from litekiln.kernels.cpu.convolution import Convolution
-from litekiln.kernels.cpu.dense import schedule_dense
-from litekiln.kernels.cpu.depthwise import schedule_depthwise
-from litekiln.kernels.cpu.halos import schedule_halo
+from litekiln.kernels.cpu.contraction.convolution import Convolution
+from litekiln.kernels.cpu.contraction.dense import schedule_dense
+from litekiln.kernels.cpu.contraction.depthwise import schedule_depthwise
+from litekiln.kernels.cpu.contraction.winograd import choose_winograd
+from litekiln.kernels.cpu.contraction.winograd_kernel import schedule_winograd
 from litekiln.kernels.cpu.kernel import DOUBT, SCRATCH, STATUS, Argument, Task, Workshop
-from litekiln.kernels.cpu.layout import CACHE_LINE, SLACK_BYTES, Planes, round_up
-from litekiln.kernels.cpu.maps import schedule_map
-from litekiln.kernels.cpu.memory import Memory
-from litekiln.kernels.cpu.operands import is_depthwise
-from litekiln.kernels.cpu.patches import schedule_winograd
-from litekiln.kernels.cpu.program import DOUBT_OFFSET, Base
-from litekiln.kernels.cpu.reductions import schedule_reduce
-from litekiln.kernels.cpu.reshaping import reshape_contracts
-from litekiln.kernels.cpu.scatters import schedule_scatter
-from litekiln.kernels.cpu.sharing import threads_worth
-from litekiln.kernels.cpu.staging import isolate_halos, stage_operands
-from litekiln.kernels.cpu.targets import Target
-from litekiln.kernels.cpu.winograd import choose_winograd
-from litekiln.kernels.native.batches import Batches
-from litekiln.kernels.native.function import Module
+from litekiln.kernels.cpu.loops.halos import schedule_halo
+from litekiln.kernels.cpu.loops.maps import schedule_map
+from litekiln.kernels.cpu.loops.reductions import schedule_reduce
+from litekiln.kernels.cpu.loops.scatters import schedule_scatter
+from litekiln.kernels.cpu.planning.choose_layouts import Memory
+from litekiln.kernels.cpu.planning.convert_operands import isolate_halos, stage_operands
+from litekiln.kernels.cpu.planning.layout import CACHE_LINE, SLACK_BYTES, Planes, round_up
+from litekiln.kernels.cpu.planning.legalize import reshape_contracts
+from litekiln.kernels.cpu.planning.operands import is_depthwise
+from litekiln.kernels.cpu.planning.thread_counts import threads_worth
+from litekiln.kernels.cpu.runtime.program import DOUBT_OFFSET, Base
+from litekiln.kernels.cpu.targets.catalogue import Target
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.costs import describe
+from litekiln.kernels.ir.primitives import Computation, Contract, Map, Primitive, Reduce, Scatter
+from litekiln.kernels.llvm.batches import Batches
+from litekiln.kernels.llvm.function import Module
 from litekiln.kernels.passes.loops import Repeat
 from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, Pass, run_passes
 from litekiln.kernels.passes.plan import Plan, make_plan, place_in_arena
-from litekiln.kernels.primitives import Computation, Contract, Map, Primitive, Reduce, Scatter
 
 
 @dataclass(frozen=True)

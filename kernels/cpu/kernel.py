@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.cpu.memory import Memory
-from litekiln.kernels.cpu.targets import Target
-from litekiln.kernels.expression import USES_CHECK, Expr
-from litekiln.kernels.native.function import Function, Module
-from litekiln.kernels.native.values import F16, F32, F64, I1, I64, POINTER, VOID, Type, Value, integer
-from litekiln.kernels.traversal import buffers_read
+from litekiln.kernels.cpu.planning.choose_layouts import Memory
+from litekiln.kernels.cpu.targets.catalogue import Target
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import USES_CHECK, Expr
+from litekiln.kernels.ir.traversal import buffers_read
+from litekiln.kernels.llvm.function import Function, Module
+from litekiln.kernels.llvm.values import F16, F32, F64, I1, I64, POINTER, VOID, Type, Value, integer
 
 STATUS = Buffer((1,), DType.INT32)  # where a failed check leaves its number
 DOUBT = Buffer((1,), DType.INT32)  # set by a shortcut that wants its step done again the long way

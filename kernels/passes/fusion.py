@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import USES_AXES, Expr, axes
-from litekiln.kernels.indexing import flatten, is_same_position, reshape_indices
-from litekiln.kernels.operations import COMPARISONS, Op
-from litekiln.kernels.passes.tidy import count_divisions, has_check, redirect_loads
-from litekiln.kernels.primitives import Contract, Map, Primitive, Reduce, Scatter, View
-from litekiln.kernels.traversal import at_indices, loads, substitute, walk
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import USES_AXES, Expr, axes
+from litekiln.kernels.ir.indexing import flatten, is_same_position, reshape_indices
+from litekiln.kernels.ir.operations import COMPARISONS, Op
+from litekiln.kernels.ir.primitives import Contract, Map, Primitive, Reduce, Scatter, View
+from litekiln.kernels.ir.traversal import at_indices, loads, substitute, walk
+from litekiln.kernels.passes.cleanup import count_divisions, has_check, redirect_loads
 
 # These bound compile time, and keep fusion linear in the size of the graph.
 LARGEST_EXPRESSION = 300

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import as_index, axes, load
-from litekiln.kernels.indexing import flatten
-from litekiln.kernels.primitives import Map, Primitive, Scan, Scatter
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import as_index, axes, load
+from litekiln.kernels.ir.indexing import flatten
+from litekiln.kernels.ir.primitives import Map, Primitive, Scan, Scatter
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from litekiln.kernels.buffer import Buffer
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.primitives import Computation, Primitive
+from litekiln.kernels.passes.cleanup import drop_unused, see_through_views
 from litekiln.kernels.passes.fusion import fuse_epilogues, inline_elementwise, inline_maps
 from litekiln.kernels.passes.loops import open_scans
-from litekiln.kernels.passes.tidy import drop_unused, see_through_views
 from litekiln.kernels.passes.windows import absorb_padding, unroll_small_reductions
-from litekiln.kernels.primitives import Computation, Primitive
 
 # A pass takes the primitives and the buffers that must still be there afterwards.
 Pass = Callable[[list[Primitive], set[Buffer]], list[Primitive]]

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import constant
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import constant
+from litekiln.kernels.ir.primitives import Computation, Map, Primitive, Scatter, View
 from litekiln.kernels.passes.loops import Enter, Leave, Repeat, copy
-from litekiln.kernels.primitives import Computation, Map, Primitive, Scatter, View
 
 Lifetime = tuple[int, int]  # the first and the last step that use a buffer
 

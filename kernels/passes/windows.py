@@ -7,12 +7,12 @@ import math
 from dataclasses import replace
 from functools import reduce
 
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import as_index, axes, linear_form
-from litekiln.kernels.indexing import load_padded
-from litekiln.kernels.operations import Op
-from litekiln.kernels.primitives import Contract, Fold, Map, Primitive, Reduce
-from litekiln.kernels.traversal import at_indices, walk, with_total
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import as_index, axes, linear_form
+from litekiln.kernels.ir.indexing import load_padded
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.primitives import Contract, Fold, Map, Primitive, Reduce
+from litekiln.kernels.ir.traversal import at_indices, walk, with_total
 
 LARGEST_UNROLLED_WINDOW = 9
 LARGEST_UNROLLED_EXPRESSION = 200

@@ -1,7 +1,7 @@
 from benchmarks.operator_cases import CASES
 from benchmarks.operators import cases, contenders
 from litekiln.graph.options import CUSTOM_OPERATORS
-from litekiln.operators.table import OPERATORS
+from litekiln.lowering.registry import OPERATORS
 from tests.support.host import partition_count
 
 FOLDED_AWAY = {"BROADCAST_ARGS", "DENSIFY", "RANGE", "RANK", "SHAPE"}

@@ -3,8 +3,8 @@ import pytest
 
 from benchmarks.zoo import MODELS, in_int8, sample_inputs
 from litekiln.graph.writer import write_model
-from litekiln.kernels.costs import multiplies
-from litekiln.lowering import lower_graph
+from litekiln.kernels.ir.costs import multiplies
+from litekiln.lowering.graph_lowering import lower_graph
 from tests.support import assert_conforms, oracle, run_steps
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from litekiln.analysis import comparison
 from litekiln.graph.tensor import DType
-from litekiln.lowering import Lowering
-from litekiln.operators.table import OPERATORS
+from litekiln.lowering.graph_lowering import Lowering
+from litekiln.lowering.registry import OPERATORS
 from tests.delegate.diagnostics.support import chain, loop, two_signatures
 from tests.delegate.models import quantized_network, split_network, start
 

@@ -3,8 +3,8 @@ import platform
 import pytest
 
 from litekiln.cli.main import main
-from litekiln.kernels.cpu.targets import TARGETS
-from litekiln.kernels.native import jit
+from litekiln.kernels.cpu.targets.catalogue import TARGETS
+from litekiln.kernels.llvm import jit
 from tests.delegate.models import quantized_network
 from tests.support import assert_conforms, model_bytes, seeded_inputs
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from litekiln import claim
 from litekiln.graph.model import Model, Operator, Signature, Tensor
 from litekiln.graph.tensor import DType, Quantization, TensorInfo
-from litekiln.lowering import Lowering
+from litekiln.lowering.graph_lowering import Lowering
+from litekiln.partitioning import claim
 from litekiln.plugin import observe
 from tests.delegate.models import convolve, integers, left_to_tflite, quantized_network, split_network, start
 from tests.support import assert_conforms, assert_refused, model_bytes, random_array, seeded_inputs

@@ -11,14 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from litekiln import backends, gate, lowering, partition, plugin
+from litekiln import plugin
 from litekiln.graph.errors import BackendUnavailableError
 from litekiln.graph.tensor import DType
 from litekiln.kernels.backend import Backend, Entry, Program
 from litekiln.kernels.cpu.backend import CpuBackend
-from litekiln.kernels.native import jit
-from litekiln.kernels.native.function import Module
+from litekiln.kernels.llvm import jit
+from litekiln.kernels.llvm.function import Module
+from litekiln.lowering import graph_lowering as lowering
+from litekiln.partitioning import backends, partition
 from litekiln.plugin import observe
+from litekiln.tflite import fast_invoke as gate
 from tests.delegate.models import integers, quantized_network, split_network, start
 from tests.support import model_bytes, seeded_inputs
 from tests.support.case import assert_matches

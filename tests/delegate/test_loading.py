@@ -5,8 +5,8 @@ import logging
 import pytest
 
 import litekiln
-from litekiln import backends
 from litekiln.graph.errors import BackendUnavailableError
+from litekiln.partitioning import backends
 from litekiln.plugin import observe
 from tests.delegate.models import quantized_network, split_network
 from tests.support import model_bytes, seeded_inputs

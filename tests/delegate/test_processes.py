@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from litekiln.processors import quota, usable_processors
+from litekiln.partitioning.processors import quota, usable_processors
 
 PRELUDE = """
 import os, signal, sys, threading, time
@@ -86,7 +86,8 @@ def test_exit_with_interpreters_alive_in_cycles_and_running():
 )
 def test_ctrl_c_reaches_the_application_and_breaks_nothing(stage):
     script = f"""
-    from litekiln import partition, plugin
+    from litekiln.partitioning import partition
+    from litekiln import plugin
     original, {stage} = {stage}, lambda *_: signal.raise_signal(signal.SIGINT)
     try:
         try:
@@ -134,7 +135,7 @@ def test_loading_again_and_again_leaks_no_threads_files_or_mappings(tmp_path):
 
 def test_a_second_process_compiles_nothing_and_cpu_use_never_touches_opencl(tmp_path):
     script = """
-    from litekiln.kernels.native import jit
+    from litekiln.kernels.llvm import jit
     compiled, verified = [], jit._verified
     jit._verified = lambda module: compiled.append(module) or verified(module)
     check(delegated(model))

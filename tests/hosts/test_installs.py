@@ -113,6 +113,6 @@ def aarch64():
     ("processor", "target"), [("cortex-a53", "neon"), ("cortex-a76", "neon-dot"), ("max", "neon-i8mm")]
 )
 def test_aarch64(aarch64, recorded, outside, processor, target):
-    detect = "from litekiln.kernels.cpu.targets import runnable_targets; print(runnable_targets()[0])"
+    detect = "from litekiln.kernels.cpu.targets.catalogue import *; print(runnable_targets()[0])"
     assert run(aarch64, processor, "-c", detect, cwd=outside).strip() == target
     run(aarch64, processor, *REPLAY, recorded, SAMPLE, cwd=outside)

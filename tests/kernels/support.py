@@ -3,14 +3,14 @@
 import numpy as np
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.builder import Builder
 from litekiln.kernels.cache import Cache
 from litekiln.kernels.cpu.backend import CpuBackend
-from litekiln.kernels.expression import load
-from litekiln.kernels.primitives import Computation, Window
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.expression import load
+from litekiln.kernels.ir.primitives import Computation, Window
+from litekiln.kernels.ir.requantize import Requantization, requantize
 from litekiln.kernels.reference import ReferenceBackend
-from litekiln.kernels.requantize import Requantization, requantize
 
 
 class Sketch(Builder):

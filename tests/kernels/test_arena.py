@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.expression import load
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import load
+from litekiln.kernels.ir.primitives import Fold
 from litekiln.kernels.passes.plan import make_plan, place_in_arena
-from litekiln.kernels.primitives import Fold
 from tests.kernels.support import Sketch
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.inner_loops import inner_loops
-from litekiln.kernels.cpu.targets import TARGETS
+from litekiln.kernels.cpu.targets.catalogue import TARGETS
 
 MULTIPLIES = {  # for floats, and for bytes
     "avx512-vnni": ("vfmadd", "vpdpbusd"),

@@ -1,6 +1,6 @@
 import pytest
 
-from litekiln.kernels.cpu.targets import runnable_targets
+from litekiln.kernels.cpu.targets.catalogue import runnable_targets
 from tests.delegate.random_graphs.guards import GuardedProgram
 from tests.kernels.support import Sketch, assert_all_equal
 

@@ -2,9 +2,9 @@ import pytest
 
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.compiler import schedule
-from litekiln.kernels.cpu.targets import PORTABLE
-from litekiln.kernels.expression import load
-from litekiln.kernels.indexing import load_padded
+from litekiln.kernels.cpu.targets.catalogue import PORTABLE
+from litekiln.kernels.ir.expression import load
+from litekiln.kernels.ir.indexing import load_padded
 from tests.kernels.support import Sketch, assert_all_equal
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from litekiln.kernels.cpu import fitting
-from litekiln.kernels.evaluate import evaluate
-from litekiln.kernels.expression import INT32, total
-from litekiln.kernels.requantize import Requantization, Rounding, requantize
+from litekiln.kernels.cpu.vectors import requantize_fma as fitting
+from litekiln.kernels.ir.evaluate import evaluate
+from litekiln.kernels.ir.expression import INT32, total
+from litekiln.kernels.ir.requantize import Requantization, Rounding, requantize
 
 RANGES = {
     "relu": (-128, (-128, 127)),

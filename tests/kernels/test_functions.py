@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels import functions, operations
-from litekiln.kernels.buffer import Buffer
-from litekiln.kernels.builder import Builder
-from litekiln.kernels.expression import load
+from litekiln.kernels.ir import functions, operations
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.expression import load
 
 SPECIAL = np.array([0, 1e-45, 1e-39, 0.5, 1, 2, 3, 88.7, 88.8, 103, 2**24, 3e38, np.inf, np.nan], np.float32)
 SPECIAL = np.concatenate([SPECIAL, -SPECIAL])

@@ -3,11 +3,11 @@
 import pytest
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.expression import clamp, load, maximum
-from litekiln.kernels.indexing import load_padded
+from litekiln.kernels.ir.expression import clamp, load, maximum
+from litekiln.kernels.ir.indexing import load_padded
+from litekiln.kernels.ir.primitives import Contract, Fold, Map, Reduce
 from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, run_passes
 from litekiln.kernels.passes.plan import make_plan
-from litekiln.kernels.primitives import Contract, Fold, Map, Reduce
 from tests.kernels.support import Sketch
 
 each_type = pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.INT8], ids=str)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.cpu.targets import runnable_targets
-from litekiln.kernels.expression import load
+from litekiln.kernels.cpu.targets.catalogue import runnable_targets
+from litekiln.kernels.ir.expression import load
 from tests.kernels.support import Sketch
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from litekiln.graph.errors import ExecutionError
 from litekiln.graph.tensor import DType
-from litekiln.kernels.cpu.targets import runnable_targets
-from litekiln.kernels.expression import (
+from litekiln.kernels.cpu.targets.catalogue import runnable_targets
+from litekiln.kernels.ir.expression import (
     BOOL,
     FLOAT32,
     INT32,
@@ -21,9 +21,9 @@ from litekiln.kernels.expression import (
     multiply_add,
     select,
 )
-from litekiln.kernels.operations import COMPARISONS, Op
-from litekiln.kernels.requantize import Requantization, Rounding, requantize
-from litekiln.kernels.traversal import walk
+from litekiln.kernels.ir.operations import COMPARISONS, Op
+from litekiln.kernels.ir.requantize import Requantization, Rounding, requantize
+from litekiln.kernels.ir.traversal import walk
 from tests.kernels.support import Sketch
 from tests.opencl.operands import assert_same_bits, edges, operand_pairs
 

@@ -6,10 +6,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from litekiln.kernels.evaluate import evaluate
-from litekiln.kernels.expression import BOOL, INT32, apply, axes, cast, constant, select
-from litekiln.kernels.indexing import flatten, reshape_indices
-from litekiln.kernels.operations import COMPARISONS, Op, compute
+from litekiln.kernels.ir.evaluate import evaluate
+from litekiln.kernels.ir.expression import BOOL, INT32, apply, axes, cast, constant, select
+from litekiln.kernels.ir.indexing import flatten, reshape_indices
+from litekiln.kernels.ir.operations import COMPARISONS, Op, compute
 
 EXTENTS = (3, 8, 21)
 GRID = np.indices(EXTENTS, np.int32)

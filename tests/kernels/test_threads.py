@@ -7,9 +7,9 @@ import pytest
 
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.compiler import compile_computation
-from litekiln.kernels.cpu.targets import TARGETS, runnable_targets
-from litekiln.kernels.expression import load
-from litekiln.kernels.primitives import Fold
+from litekiln.kernels.cpu.targets.catalogue import TARGETS, runnable_targets
+from litekiln.kernels.ir.expression import load
+from litekiln.kernels.ir.primitives import Fold
 from tests.kernels.support import Sketch, assert_all_equal
 
 COUNTS = (2, 3, 7)

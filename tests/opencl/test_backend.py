@@ -70,7 +70,7 @@ def test_a_device_is_chosen_by_number_or_by_part_of_its_name():
 
 LOAD = """
 import sys
-from litekiln.backends import Backends
+from litekiln.partitioning.backends import Backends
 from litekiln.options import Options
 print(Backends(Options(backends=("GpuAcc", "CpuRef"))).names)
 Backends(Options(backends=("GpuAcc",)))

@@ -6,7 +6,7 @@ import pytest
 from litekiln.graph.errors import ExecutionError
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cache import Cache
-from litekiln.kernels.expression import (
+from litekiln.kernels.ir.expression import (
     BOOL,
     FLOAT32,
     INT32,
@@ -21,9 +21,9 @@ from litekiln.kernels.expression import (
     load,
     select,
 )
-from litekiln.kernels.operations import COMPARISONS, Op
+from litekiln.kernels.ir.operations import COMPARISONS, Op
+from litekiln.kernels.ir.requantize import Requantization, Rounding, requantize
 from litekiln.kernels.reference import ReferenceProgram
-from litekiln.kernels.requantize import Requantization, Rounding, requantize
 from litekiln.opencl.backend import GpuBackend
 from tests.opencl.operands import assert_same_bits, edges, operand_pairs
 from tests.opencl.support import Sketch

@@ -5,9 +5,9 @@ import itertools
 import pytest
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.expression import FLOAT32, INT32, INT64, as_index, cast, clamp, load
-from litekiln.kernels.indexing import load_padded
-from litekiln.kernels.primitives import Fold, Window
+from litekiln.kernels.ir.expression import FLOAT32, INT32, INT64, as_index, cast, clamp, load
+from litekiln.kernels.ir.indexing import load_padded
+from litekiln.kernels.ir.primitives import Fold, Window
 from litekiln.opencl.schedule import Scheduler
 from tests.opencl.devices import DEVICES
 from tests.opencl.support import Sketch

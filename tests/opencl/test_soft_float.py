@@ -3,9 +3,9 @@ import pytest
 
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.tensor import DType
-from litekiln.kernels.evaluate import evaluate
-from litekiln.kernels.expression import FLOAT32, INT32, INT64, apply, cast
-from litekiln.kernels.operations import COMPARISONS, Op, compute
+from litekiln.kernels.ir.evaluate import evaluate
+from litekiln.kernels.ir.expression import FLOAT32, INT32, INT64, apply, cast
+from litekiln.kernels.ir.operations import COMPARISONS, Op, compute
 from litekiln.opencl.code import named
 from litekiln.opencl.soft_float import emulate
 from tests.opencl.operands import assert_same_bits, operand_pairs

@@ -3,7 +3,7 @@ import pytest
 
 from litekiln.graph.builder import GraphBuilder
 from litekiln.graph.tensor import DType, Quantization, TensorInfo
-from litekiln.operators.copying import ANY, USUAL
+from litekiln.lowering.data_movement import ANY, USUAL
 from litekiln.operators.gathering import SCATTER_TYPES
 from tests.delegate.operators.uses import Use, assert_uses_conform, graph_of, tensor
 from tests.support import assert_conforms, assert_fails, assert_refused, random_array, seeded_inputs

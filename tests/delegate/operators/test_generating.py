@@ -3,7 +3,7 @@ import pytest
 
 from litekiln.graph.builder import GraphBuilder
 from litekiln.graph.tensor import DType, Quantization
-from litekiln.operators.copying import ANY
+from litekiln.lowering.data_movement import ANY
 from litekiln.operators.generating import ONE_HOT_TYPES, WIDE_TYPES
 from tests.delegate.operators.uses import Use, assert_uses_conform, graph_of, tensor
 from tests.support import assert_conforms, assert_refused, random_array

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from litekiln.graph.tensor import DType, Quantization
-from litekiln.operators.copying import ANY
+from litekiln.lowering.data_movement import ANY
 from litekiln.operators.joining import CONCATENATION_TYPES, PACK_TYPES
 from tests.delegate.operators.uses import Use, assert_uses_conform, graph_of, tensor
 from tests.support import assert_conforms, assert_refused

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from litekiln.graph.tensor import DType, Quantization, TensorInfo
-from litekiln.operators.copying import ANY, USUAL
+from litekiln.lowering.data_movement import ANY, USUAL
 from tests.delegate.operators.uses import Use, assert_uses_conform, graph_of, tensor
 from tests.support import assert_conforms, assert_refused
 

@@ -5,7 +5,7 @@ from litekiln.graph.builder import GraphBuilder
 from litekiln.graph.model import Tensor
 from litekiln.graph.sparsity import sparsify
 from litekiln.graph.tensor import DType, Quantization
-from litekiln.operators.copying import ANY, USUAL
+from litekiln.lowering.data_movement import ANY, USUAL
 from litekiln.operators.reshaping import BLOCK_TYPES, SPARSE_TYPES
 from tests.delegate.operators.uses import Use, assert_uses_conform, graph_of, tensor
 from tests.support import assert_conforms, assert_refused, random_array

@@ -10,7 +10,7 @@ from litekiln.graph.errors import LayerValidationError, UnsupportedError
 from litekiln.graph.model import Tensor
 from litekiln.graph.tensor import DType, Quantization, TensorInfo
 from litekiln.graph.writer import write_model
-from litekiln.lowering import lower_graph
+from litekiln.lowering.graph_lowering import lower_graph
 from tests.delegate.random_graphs.sample import STEPS, UNCLAIMED, Sample, Values
 from tests.support import oracle, random_array, run_steps
 from tests.support.conformance import tolerance_of

@@ -7,8 +7,8 @@ from unittest import mock
 
 import numpy as np
 
-from litekiln.backends import Backends
 from litekiln.kernels.backend import Program, array_at
+from litekiln.partitioning.backends import Backends
 
 PROT_NONE = 0
 POISONS = (0xFF, 0x7B)  # as floats, NaN and a huge number
@@ -70,7 +70,7 @@ def guarded_programs():
     with (
         mock.patch.object(Backends, "compile", compile_guarded),
         # Small graphs then take the paths of large ones.
-        mock.patch("litekiln.kernels.cpu.sharing._CYCLES_PER_THREAD", 10),
-        mock.patch("litekiln.kernels.cpu.copies._LONG_COPY_BYTES", 512),
+        mock.patch("litekiln.kernels.cpu.planning.thread_counts._CYCLES_PER_THREAD", 10),
+        mock.patch("litekiln.kernels.cpu.loops.copies._LONG_COPY_BYTES", 512),
     ):
         yield

@@ -1,0 +1,1 @@
+"""The operator registry, what a lowering is given, and what operators share."""

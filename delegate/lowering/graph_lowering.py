@@ -1,0 +1,148 @@
+"""Turns a graph's operators into primitives, working out shapes and constants on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from litekiln.graph.errors import LayerValidationError, UnsupportedError
+from litekiln.graph.model import ABSENT, Graph, Operator
+from litekiln.graph.shapes import infer_shapes
+from litekiln.graph.sparsity import densify
+from litekiln.graph.tensor import Array, DType, Shape, TensorInfo
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.primitives import Computation, Primitive
+from litekiln.lowering.limits import check_options, checked_info
+from litekiln.lowering.node import Input, Node, Operand, require
+from litekiln.lowering.registry import OPERATORS
+
+# A lazy constant computes its operands recursively, so a long chain of them is cut into short ones.
+LONGEST_LAZY_CHAIN = 16
+
+
+class Lowering:
+    """Operators are added in an order in which they can run.
+
+    A tensor that none of them writes has its shape from `shapes` or else from the graph. It is an input of
+    the computation unless it is a constant, is in `values`, or is empty.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        shapes: Mapping[int, Shape] | None = None,
+        values: Mapping[int, Array] | None = None,
+    ) -> None:
+        self.graph = graph
+        self.shapes = dict(shapes or {})  # gains each output for which the shape rule passes
+        self.inputs: dict[int, Buffer] = {}
+        self.primitives: list[Primitive] = []
+        self._values = values or {}
+        self._tensors: dict[int, Input] = {}
+        self._chain_lengths: dict[int, int] = {}
+
+    def add(self, index: int, *, is_claimed: bool = False) -> None:
+        """Lower one node, or raise UnsupportedError or LayerValidationError with the reason."""
+        operator = self.graph.operators[index]
+        if operator.code not in OPERATORS:
+            raise UnsupportedError(f"{operator.code} is not an operator that litekiln runs")
+        require(operator.outputs and ABSENT not in operator.outputs, "an output is missing")
+        check_options(operator)
+        operands = [None if tensor == ABSENT else self._read(tensor) for tensor in operator.inputs]
+        self._infer_shapes(operator, [operand.info if operand else None for operand in operands])
+        outputs = [Operand(checked_info(self.graph.tensors[i], self.shapes[i])) for i in operator.outputs]
+        if is_claimed and not any(output.info.size for output in outputs):
+            self._define(operator, outputs, [_empty(output.info) for output in outputs])
+            return
+        intermediates = [Operand(self.graph.tensors[tensor].info) for tensor in operator.intermediates]
+        node = Node(operator, operands, outputs, Builder(origin=(index,)), intermediates)
+        result = OPERATORS[operator.code].validate(node)
+        self._define(operator, outputs, [result] if isinstance(result, Buffer) else result)
+        self.primitives += node.build.primitives
+        for position, value in node.updates.items():
+            variable = node.input(position)
+            require(variable.is_variable, f"input {position} must be a variable")
+            self._tensors[operator.inputs[position]] = Input(variable.info, value, is_variable=True)
+
+    def pass_over(self, index: int) -> bool:
+        """Work out the shapes that a node of TfLite's gives. False if they cannot be known."""
+        operator = self.graph.operators[index]
+        infos = [None if tensor == ABSENT else self._info(tensor) for tensor in operator.inputs]
+        try:
+            self._infer_shapes(operator, infos)
+        except (UnsupportedError, LayerValidationError):
+            return False
+        return True
+
+    def buffer(self, tensor: int) -> Buffer:
+        return self._read(tensor).buffer
+
+    def forget(self, tensor: int) -> None:
+        """Treat a tensor from now on as one that arrives from outside."""
+        self._tensors.pop(tensor, None)
+
+    def computation(self, outputs: Sequence[int]) -> Computation:
+        """Its inputs are the tensors of `self.inputs`, in that order."""
+        results = tuple(self.buffer(tensor) for tensor in outputs)
+        latest = ((buffer, self.buffer(tensor)) for tensor, buffer in self.inputs.items())
+        updates = tuple((first, last) for first, last in latest if first is not last)
+        return Computation(tuple(self.inputs.values()), results, tuple(self.primitives), updates)
+
+    def _read(self, index: int) -> Input:
+        if index not in self._tensors:
+            tensor = self.graph.tensors[index]
+            info = checked_info(tensor, self.shapes.get(index, tensor.info.shape))
+            if tensor.data is not None:
+                dtype = DType.INT8 if info.dtype is DType.INT4 else info.dtype
+                buffer = Buffer(info.shape, dtype, lambda: densify(tensor))
+                if tensor.sparsity is not None:
+                    buffer.value  # noqa: B018 (a malformed one must be refused now, not after the claim)
+            elif index in self._values:
+                buffer = Buffer.constant(self._values[index])
+            elif info.size == 0:
+                buffer = _empty(info)
+            else:
+                buffer = self.inputs[index] = Buffer(info.shape, info.dtype)
+            self._tensors[index] = Input(info, buffer, tensor.is_variable, tensor.sparsity is not None)
+        return self._tensors[index]
+
+    def _info(self, index: int) -> TensorInfo:
+        info = self.graph.tensors[index].info
+        return replace(info, shape=self.shapes.get(index, info.shape))
+
+    def _infer_shapes(self, operator: Operator, infos: Sequence[TensorInfo | None]) -> None:
+        def constant(position: int) -> Array:
+            buffer = self.buffer(operator.inputs[position]) if infos[position] else None
+            if buffer is None or not buffer.is_constant:
+                raise UnsupportedError(f"the output's shape depends on the values of input {position}")
+            return buffer.value
+
+        require(operator.outputs, "an output is missing")
+        self.shapes.update(zip(operator.outputs, infer_shapes(operator, infos, constant), strict=True))
+
+    def _define(self, operator: Operator, outputs: Sequence[Operand], buffers: Sequence[Buffer]) -> None:
+        for output, buffer in zip(outputs, buffers, strict=True):
+            assert buffer.shape == output.shape, f"{operator.code} gave {buffer}, not {output.shape}"
+            require(buffer.dtype is output.dtype, f"the output must be {buffer.dtype}, not {output.dtype}")
+        length = 1 + max((self._chain_lengths.get(tensor, 0) for tensor in operator.inputs), default=0)
+        for tensor, output, buffer in zip(operator.outputs, outputs, buffers, strict=True):
+            self._tensors[tensor] = Input(output.info, buffer)
+            if buffer.is_constant and length < LONGEST_LAZY_CHAIN:
+                self._chain_lengths[tensor] = length
+            elif buffer.is_constant:
+                buffer.value  # noqa: B018
+
+
+def _empty(info: TensorInfo) -> Buffer:
+    return Buffer.constant(np.zeros(info.shape, info.dtype.numpy))
+
+
+def lower_graph(graph: Graph, shapes: Mapping[int, Shape] | None = None) -> Computation:
+    """The whole graph. The computation has its inputs in the order in which they are first read."""
+    lowering = Lowering(graph, shapes)
+    for index in range(len(graph.operators)):
+        lowering.add(index)
+    return lowering.computation(graph.outputs)

@@ -1,0 +1,112 @@
+"""What a `validate_*_operator` function is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from litekiln.graph.errors import UnsupportedError
+from litekiln.graph.model import Operator
+from litekiln.graph.tensor import Array, DType, Quantization, Shape, TensorInfo
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.builder import Builder
+
+
+def require(condition: object, reason: str) -> None:
+    """Leave the node to TfLite, for this reason, unless `condition` holds."""
+    if not condition:
+        raise UnsupportedError(reason)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input or an output of a node, with its current shape."""
+
+    info: TensorInfo
+
+    @property
+    def shape(self) -> Shape:
+        return self.info.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.info.dtype
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.info.quantization
+
+    @property
+    def scale(self) -> float:
+        """The one scale, or 0 if there is none, as in TfLite."""
+        return 0.0 if self.quantization is None else float(self._per_tensor().scales[0])
+
+    @property
+    def zero_point(self) -> int:
+        return 0 if self.quantization is None else int(self._per_tensor().zero_points[0])
+
+    def _per_tensor(self) -> Quantization:
+        assert self.quantization is not None
+        require(not self.quantization.is_per_axis, "per-axis quantization is not supported on this operand")
+        return self.quantization
+
+
+@dataclass(frozen=True)
+class Input(Operand):
+    """int4 values are in an int8 `buffer`; a sparse tensor's `buffer` is dense."""
+
+    buffer: Buffer
+    is_variable: bool = False
+    is_sparse: bool = False
+
+    def constant(self, role: str) -> Array:
+        """The values, which must be known while compiling."""
+        require(self.buffer.is_constant, f"the {role} must be constant")
+        return self.buffer.value
+
+
+@dataclass(frozen=True)
+class Node:
+    """An operator whose shape rule has passed, so its operand counts and output shapes are right."""
+
+    operator: Operator
+    operands: Sequence[Input | None]  # None where an optional input is left out
+    outputs: Sequence[Operand]
+    build: Builder
+    intermediates: Sequence[Operand] = ()
+    updates: dict[int, Buffer] = field(default_factory=dict)  # new values of variables, by input position
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """Every option of the operator, defaults included."""
+        return self.operator.options
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [self.input(position) for position in range(len(self.operands))]
+
+    @property
+    def output(self) -> Operand:
+        return self.outputs[0]
+
+    def input(self, position: int) -> Input:
+        operand = self.optional_input(position)
+        if operand is None:
+            raise UnsupportedError(f"input {position} is missing")
+        return operand
+
+    def optional_input(self, position: int) -> Input | None:
+        return self.operands[position] if position < len(self.operands) else None
+
+
+Validator = Callable[[Node], Buffer | Sequence[Buffer]]
+
+
+@dataclass(frozen=True)
+class Support:
+    """A row of the operator table. `types` and `limits` are the text of its row in the manual."""
+
+    validate: Validator  # returns the outputs' buffers, or raises UnsupportedError
+    types: str
+    limits: str = ""

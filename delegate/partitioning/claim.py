@@ -1,0 +1,238 @@
+"""Decides which nodes of a subgraph litekiln takes, and keeps the reason for each that it leaves."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from litekiln.graph.errors import LayerValidationError, UnsupportedError
+from litekiln.graph.model import ABSENT, Graph, Operator
+from litekiln.graph.tensor import Shape
+from litekiln.kernels.ir.costs import bytes_moved, multiplies
+from litekiln.lowering.graph_lowering import Lowering
+from litekiln.lowering.limits import MAX_NODES
+from litekiln.lowering.registry import OPERATORS
+from litekiln.options import Options
+
+# Stand-ins for the free axes of a model whose stored shapes are placeholders at which it cannot run.
+TRIAL_SIZES = (256, 4096)
+
+# A rough model of TfLite's own time, in nanoseconds. A fragment must take longer there than its boundary
+# costs: splitting XNNPACK's partition in two, or compiling again whenever the data gives it a new shape.
+NODE_COST, MULTIPLY_COST, BYTE_COST = 100, 0.02, 0.05
+BOUNDARY_COST, RECOMPILING_COST = 1_000, 100_000
+
+_logger = logging.getLogger("litekiln")
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """Nodes that TfLite runs as one, with the tensors that cross their boundary."""
+
+    nodes: tuple[int, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    graph: Graph  # an operator's position is TfLite's index for the node
+    order: Sequence[int]  # the nodes on offer, as they run
+    unreadable: Mapping[int, str]  # why a node's options could not be decoded
+
+    @cached_property
+    def positions(self) -> dict[int, int]:
+        return {node: position for position, node in enumerate(self.order)}
+
+    @cached_property
+    def writers(self) -> dict[int, int]:
+        operators = self.graph.operators
+        return {tensor: node for node in self.order for tensor in operators[node].outputs if tensor != ABSENT}
+
+    @cached_property
+    def readers(self) -> defaultdict[int, list[int]]:
+        readers = defaultdict(list)
+        for node in self.order:
+            for tensor in dict.fromkeys(self.graph.operators[node].inputs):
+                readers[tensor].append(node)
+        return readers
+
+
+@dataclass(eq=False)
+class Claim:
+    subgraph: Subgraph
+    refusals: dict[int, str] = field(default_factory=dict)
+    # Tensors computed from the file's constants alone. Each partition folds those that it reads for itself.
+    static: set[int] = field(default_factory=set)
+    # Tensors computed from shapes and constants. They cross partitions while TfLite prepares them.
+    shape_values: set[int] = field(default_factory=set)
+    # Tensors whose shapes the data may decide.
+    unpredictable: set[int] = field(default_factory=set)
+    costs: dict[int, float] = field(default_factory=dict)
+    has_impossible_shapes: bool = False
+    lowering: Lowering | None = None  # of the whole subgraph, if it can serve for the first compilation
+
+    @property
+    def graph(self) -> Graph:
+        return self.subgraph.graph
+
+    @property
+    def nodes(self) -> list[int]:
+        return [node for node in self.subgraph.order if node not in self.refusals]
+
+    def is_static(self, node: int) -> bool:
+        return not self.static.isdisjoint(self.graph.operators[node].outputs)
+
+
+def decide(subgraph: Subgraph, options: Options, preview: Callable[[Sequence[int]], list[Fragment]]) -> Claim:
+    if reason := _reason_to_claim_nothing(subgraph):
+        return Claim(subgraph, dict.fromkeys(subgraph.order, reason))
+    _find_ends(subgraph.graph, preview(subgraph.order))
+    claim = _try_nodes(subgraph, options, {})
+    for size in TRIAL_SIZES:
+        if claim.has_impossible_shapes and (shapes := _trial_shapes(subgraph.graph, size)):
+            claim = min(claim, _try_nodes(subgraph, options, shapes), key=lambda tried: len(tried.refusals))
+    if claim.refusals:
+        claim.lowering = None
+        _leave_shared_variables(claim)
+        is_strict = options.disable_tflite_runtime_fallback or options.claim_small_fragments
+        if not is_strict and not _trial_shapes(subgraph.graph, 1):  # placeholder sizes say nothing of costs
+            _leave_small_fragments(claim, preview([n for n in claim.nodes if not claim.is_static(n)]))
+        _leave_shared_constants(claim)
+    return claim
+
+
+def _reason_to_claim_nothing(subgraph: Subgraph) -> str:
+    if len(subgraph.order) > MAX_NODES:
+        return f"the graph is over the limit of {MAX_NODES} nodes"
+    tensors, used = subgraph.graph.tensors, set[int]()
+    for node in subgraph.order:
+        operator = subgraph.graph.operators[node]
+        used.update(operator.inputs)
+        for tensor in operator.outputs:
+            if tensor == ABSENT:
+                continue
+            if tensor in used or tensors[tensor].data is not None or tensors[tensor].is_variable:
+                return f"node {node} overwrites tensor {tensor}, so results depend on the order of the nodes"
+            used.add(tensor)
+    return ""
+
+
+def _find_ends(graph: Graph, whole: Sequence[Fragment]) -> None:
+    """TfLite tells a subgraph's inputs and outputs only as the boundary of a partition of all its nodes."""
+    graph.outputs = [index for fragment in whole for index in fragment.outputs]
+    read = {index for fragment in whole for index in fragment.inputs} - {ABSENT, *graph.outputs}
+    graph.inputs = [
+        i for i in sorted(read) if graph.tensors[i].data is None and not graph.tensors[i].is_variable
+    ]
+
+
+def _trial_shapes(graph: Graph, size: int) -> dict[int, Shape]:
+    """The inputs that have a free axis other than the batch, with `size` along it."""
+    shapes = {}
+    for index in graph.inputs:
+        stored, signature = graph.tensors[index].info.shape, graph.tensors[index].signature or ()
+        free = [axis for axis, extent in enumerate(signature) if extent < 0 and (axis or len(stored) == 1)]
+        if free:
+            shapes[index] = tuple(size if axis in free else extent for axis, extent in enumerate(stored))
+    return shapes
+
+
+def _try_nodes(subgraph: Subgraph, options: Options, shapes: Mapping[int, Shape]) -> Claim:
+    """A node is supported if it can be lowered."""
+    lowering = Lowering(subgraph.graph, shapes)
+    claim = Claim(subgraph, lowering=None if shapes else lowering)
+
+    def free_axes(tensor: int) -> int:
+        return (subgraph.graph.tensors[tensor].signature or ()).count(-1)
+
+    free_in_inputs = max(map(free_axes, subgraph.graph.inputs), default=0)
+    for node in subgraph.order:
+        operator, first = subgraph.graph.operators[node], len(lowering.primitives)
+        reason, is_shaped = _lower(claim, lowering, node)
+        if not is_shaped or not claim.unpredictable.isdisjoint(operator.inputs):
+            claim.unpredictable.update(i for i in operator.outputs if free_axes(i) > free_in_inputs)
+        if reason:
+            claim.refusals[node] = reason
+            continue
+        if node in options.exclude_nodes or operator.code in options.exclude_operators:
+            claim.refusals[node] = "an option excludes it"
+        claim.costs[node] = NODE_COST + sum(
+            MULTIPLY_COST * multiplies(primitive) + BYTE_COST * bytes_moved(primitive)
+            for primitive in lowering.primitives[first:]
+        )
+        if all(lowering.buffer(tensor).is_constant for tensor in operator.outputs):
+            _note_constants(claim, lowering, operator, is_claimed=node not in claim.refusals)
+    return claim
+
+
+def _lower(claim: Claim, lowering: Lowering, node: int) -> tuple[str, bool]:
+    """The reason to refuse the node, if any, and whether its outputs' shapes are known."""
+    if node in claim.subgraph.unreadable and claim.graph.operators[node].code in OPERATORS:
+        return claim.subgraph.unreadable[node], False
+    try:
+        lowering.add(node)
+    except UnsupportedError as error:
+        return claim.subgraph.unreadable.get(node, str(error)), lowering.pass_over(node)
+    except LayerValidationError as error:
+        claim.has_impossible_shapes = True
+        return str(error), False
+    except Exception as error:
+        _logger.warning("node %d stays with TfLite, because of a fault in litekiln", node, exc_info=True)
+        return f"litekiln failed on it: {error!r}", False
+    return "", True
+
+
+def _note_constants(claim: Claim, lowering: Lowering, operator: Operator, is_claimed: bool) -> None:
+    """Later nodes may rely on a constant only if it is one at every shape and in every partition."""
+    tensors = claim.graph.tensors
+    varying = {i for i in operator.inputs if i != ABSENT and tensors[i].data is None} - claim.static
+    if not varying:
+        claim.static.update(operator.outputs)
+    elif is_claimed and (operator.code in ("SHAPE", "RANK") or varying <= claim.shape_values):
+        claim.shape_values.update(operator.outputs)
+    else:
+        claim.lowering = None
+        for tensor in operator.outputs:
+            lowering.forget(tensor)
+
+
+def _leave_shared_variables(claim: Claim) -> None:
+    """TfLite orders partitions by the flow of values, which does not show who updates a variable."""
+    for node in claim.nodes:
+        operator = claim.graph.operators[node]
+        variables = [i for i in operator.inputs if i != ABSENT and claim.graph.tensors[i].is_variable]
+        is_shared = any(len(claim.subgraph.readers[tensor]) > 1 for tensor in variables)
+        if is_shared and claim.shape_values.isdisjoint(operator.outputs):
+            claim.refusals[node] = "it shares a variable with other nodes, in a graph that is split"
+
+
+def _leave_small_fragments(claim: Claim, fragments: Sequence[Fragment]) -> None:
+    subgraph, left = claim.subgraph, set(claim.refusals)
+    # Beside these, XNNPACK may run a fragment with no boundary. Beside the others, claiming costs no time.
+    joinable = {node for node in left if claim.graph.operators[node].code in OPERATORS}
+    for fragment in fragments:
+        before = {subgraph.writers.get(tensor) for tensor in fragment.inputs} & left
+        if not before or not claim.shape_values.isdisjoint(fragment.outputs):
+            continue
+        after = {reader for tensor in fragment.outputs for reader in subgraph.readers[tensor]} & left
+        cost = sum(claim.costs[node] for node in fragment.nodes)
+        if cost < RECOMPILING_COST and not claim.unpredictable.isdisjoint(fragment.inputs):
+            reason = "its fragment is too small to pay for compiling each shape that the data gives it"
+        elif cost < BOUNDARY_COST and after and not joinable.isdisjoint(before | after):
+            reason = "its fragment is too small to pay for its boundary"
+        else:
+            continue
+        claim.refusals.update(dict.fromkeys(fragment.nodes, reason))
+
+
+def _leave_shared_constants(claim: Claim) -> None:
+    """XNNPACK drops a node whose weights come from another delegate."""
+    for node in reversed(claim.nodes):
+        outputs = claim.graph.operators[node].outputs
+        readers = (reader for tensor in outputs for reader in claim.subgraph.readers[tensor])
+        if claim.is_static(node) and any(reader in claim.refusals for reader in readers):
+            claim.refusals[node] = "a node that stays with TfLite reads the constant that it gives"

@@ -1,0 +1,217 @@
+"""Depthwise convolutions: one plane of channels at a time, its weights held in registers.
+
+A *window* is `depth` neighbouring pixels of one row, transposed so that each lane holds one
+channel's. A dot product with it applies up to `depth` taps, and neighbouring outputs share it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from litekiln.graph.tensor import Array
+from litekiln.kernels.cpu.contraction.choose_tile import pieces
+from litekiln.kernels.cpu.contraction.convolution import (
+    Convolution,
+    Corner,
+    Finisher,
+    Sum,
+    Variant,
+    split_weights,
+)
+from litekiln.kernels.cpu.kernel import Kernel, Task, stored_type
+from litekiln.kernels.cpu.targets.instructions import dot_product, unit_type
+from litekiln.kernels.cpu.vectors.access import Place, load_lanes
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.llvm.function import Index
+from litekiln.kernels.llvm.values import I32, I64, Value
+
+Slots = tuple[int, ...]  # the tap that meets each pixel of a window, or -1
+_GROUP = 4  # pixels that are finished together
+_MOST_DOTS = 160  # in one tile's code
+
+
+def _cover(convolution: Convolution, pixel: int) -> list[tuple[int, Slots]]:
+    """The windows that hold an output pixel's taps. They start at even pixels, so that they are shared."""
+    contract, depth = convolution.contract, convolution.dot.depth
+    windows: list[tuple[int, list[int]]] = []
+    for tap in range(contract.taps[1]):
+        x = pixel * contract.window.stride[1] + tap * contract.window.dilation[1]
+        if not windows or x >= windows[-1][0] + depth:
+            windows.append((x - x % min(depth, 2), [-1] * depth))
+        windows[-1][1][x - windows[-1][0]] = tap
+    return [(start, tuple(slots)) for start, slots in windows]
+
+
+def schedule_depthwise(convolution: Convolution) -> list[Task]:
+    planes = [range(plane, plane + 1) for plane in range(convolution.plane_count)]
+    variants, start = convolution.variants(planes, is_epilogue_negligible=False)
+    shapes = list(dict.fromkeys(slots for pixel in range(2) for _, slots in _cover(convolution, pixel)))
+    weights = _packed(convolution, shapes)
+    parts = [max(np.flatnonzero(own.reshape(len(own), -1).any(1)), default=0) + 1 for own in weights]
+    kinds = list(zip(variants, parts, strict=True))
+    order = sorted(range(len(kinds)), key=kinds.__getitem__)
+    constants = Buffer.constant(np.array(order, np.int32)), Buffer.constant(weights[order].ravel()), start
+    tasks, first = [], 0
+    for (variant, part_count), count in Counter(kinds[plane] for plane in order).items():
+        kernel = _DepthwiseKernel(convolution, variant, int(part_count), shapes, constants)
+        tasks.append(kernel.emit(range(first, first + count), weights[0].nbytes))
+        first += count
+    return tasks
+
+
+def _packed(convolution: Convolution, shapes: list[Slots]) -> Array:
+    """[planes, parts, kernel rows, shapes, lanes, depth]"""
+    assert convolution.weights is not None
+    lanes, parts = convolution.lanes, split_weights(convolution.weights, convolution)
+    parts = parts.reshape(len(parts), convolution.channels, *convolution.contract.taps)
+    parts = np.tile(parts, (1, convolution.pixels_per_vector, 1, 1))
+    parts = np.pad(parts, [(0, 0), (0, -parts.shape[1] % lanes), (0, 0), (0, 1)])[..., np.array(shapes)]
+    return parts.reshape(len(parts), -1, lanes, *parts.shape[2:]).transpose(1, 0, 3, 4, 2, 5)
+
+
+class _DepthwiseKernel:
+    def __init__(
+        self,
+        convolution: Convolution,
+        variant: Variant,
+        parts: int,
+        shapes: list[Slots],
+        constants: tuple[Buffer, ...],
+    ) -> None:
+        self._convolution, self._parts, self._shapes = convolution, parts, shapes
+        self._kernel = kernel = Kernel(convolution.workshop)
+        self._code, self._unit = kernel.code, unit_type(convolution.dot).vector(convolution.lanes)
+        self._input = kernel.pointer(kernel.memory.storage(convolution.contract.input))
+        self._planes, self._weights, self._start = map(kernel.pointer, constants)
+        self._finisher = Finisher(convolution, kernel, variant)
+        self._each = convolution.pixels_per_vector
+        self._rows, self._pixels = self._tile_shape()
+
+    def _tile_shape(self) -> tuple[int, int]:
+        convolution, contract = self._convolution, self._convolution.contract
+        dots = self._parts * contract.taps[0] * len(_cover(convolution, 0))
+        pixels = 8 if dots <= 6 or convolution.width < 8 else _GROUP
+        shares_rows = contract.window.stride[0] < contract.taps[0] and contract.window.dilation[0] == 1
+        has_room = convolution.target.registers > 16 and 2 * pixels * dots <= _MOST_DOTS
+        return 2 if shares_rows and has_room and convolution.height % 2 == 0 else 1, pixels * self._each
+
+    def emit(self, planes: range, record_bytes: int) -> Task:
+        kernel, code, convolution = self._kernel, self._code, self._convolution
+        bands = convolution.batch * convolution.height // self._rows
+        by_bands = convolution.shares_pixels
+        own = kernel.begin, kernel.end
+        with code.loop(
+            *((kernel.number(planes.start), kernel.number(planes.stop)) if by_bands else own)
+        ) as record:
+            plane = code.resize(code.load_fixed(I32, code.offset(self._planes, record.index, 4)), I64)
+            weights = code.offset(self._weights, record.index, record_bytes)
+            self._hold_in_registers(weights, plane)
+            with code.loop(*(own if by_bands else (0, bands))) as band:
+                self._band(plane, weights, band.index)
+        if by_bands:
+            return kernel.finish("depthwise", bands)
+        return replace(kernel.finish("depthwise", convolution.plane_count), items=planes)
+
+    def _hold_in_registers(self, weights: Value, plane: Value) -> None:
+        """Loaded here, they are found again inside the loops."""
+        count = self._parts * self._convolution.contract.taps[0] * len(self._shapes)
+        if count + _GROUP + 6 <= self._convolution.target.registers:
+            self._first_sum(plane)
+            for number in range(count):
+                self._weight(weights, number)
+
+    def _weight(self, weights: Value, number: int) -> Value:
+        return self._code.load_fixed(self._unit, weights, number * self._unit.lanes * self._unit.bits // 8)
+
+    def _first_sum(self, plane: Index) -> Value:
+        kind = stored_type(self._convolution.epilogue.sums.dtype).vector(self._convolution.lanes)
+        start = self._code.load_fixed(
+            kind, self._code.offset(self._start, plane, self._convolution.target.vector_bytes)
+        )
+        period = self._convolution.channels if self._each > 1 else kind.lanes
+        return self._code.shuffle(start, [lane % period for lane in range(kind.lanes)])
+
+    def _band(self, plane: Value, weights: Value, band: Index) -> None:
+        code, convolution, source = self._code, self._convolution, self._convolution.source
+        batch, band = code.split(band, convolution.height // self._rows, convolution.batch)
+        y, stride, size = (
+            code.linear(0, (band, self._rows)),
+            convolution.contract.window.stride,
+            convolution.element_bytes,
+        )
+        row = code.linear(
+            convolution.origin,
+            (batch, source.image_pitch),
+            (plane, convolution.vector_pitch),
+            (y, stride[0] * source.row_pitch),
+        )
+        inputs, done = code.offset(self._input, code.linear(0, (row, size))), 0
+        for pixels, count in pieces(convolution.width, self._pixels):
+            with code.loop(0, count) as loop:
+                corner = Corner(batch, y, code.linear(done, (loop.index, pixels)), plane)
+                self._tile(code.offset(inputs, corner.x, convolution.pixel_bytes), weights, corner, pixels)
+            done += pixels * count
+
+    def _tile(self, inputs: Value, weights: Value, corner: Corner, pixels: int) -> None:
+        each = self._each
+        for first, row in itertools.product(range(0, pixels, _GROUP * each), range(self._rows)):
+            group = range(first, min(first + _GROUP * each, pixels), each)
+            sums = self._sum_group(inputs, weights, self._first_sum(corner.plane), row, group)
+            run = [Sum(value, row, x, 0, min(each, pixels - x)) for value, x in zip(sums, group, strict=True)]
+            self._finisher.finish(corner, [run])
+
+    def _sum_group(self, inputs: Value, weights: Value, start: Value, row: int, group: range) -> list[Value]:
+        convolution, contract = self._convolution, self._convolution.contract
+        sums, covers = [start] * len(group), [_cover(convolution, pixel) for pixel in group]
+        work = sorted(
+            (x, cell, self._shapes.index(slots)) for cell, cover in enumerate(covers) for x, slots in cover
+        )
+        for tap, (x, cell, shape), part in itertools.product(
+            range(contract.taps[0]), work, range(self._parts)
+        ):
+            window = self._window(
+                inputs, row * contract.window.stride[0] + tap * contract.window.dilation[0], x
+            )
+            weight = self._weight(weights, (part * contract.taps[0] + tap) * len(self._shapes) + shape)
+            sums[cell] = dot_product(
+                self._code, convolution.target, convolution.dot, sums[cell], window, weight
+            )
+        return sums
+
+    def _window(self, inputs: Value, row: int, x: int) -> Value:
+        code, convolution, source = self._code, self._convolution, self._convolution.source
+        lanes, depth, element = convolution.lanes, convolution.dot.depth, stored_type(convolution.dot.inputs)
+        offsets = [(x + pixel) * source.block * convolution.element_bytes for pixel in range(depth)]
+        inputs = code.offset(inputs, row * source.row_pitch * convolution.element_bytes)
+        if convolution.target.is_neon:  # its unaligned loads reach only 255 bytes from a pointer
+            inputs = code.opaque(inputs, "r")
+        if self._each > 1:
+            return self._thin_window(inputs, x)
+        if source.block == lanes:
+            pixels = code.load_fixed(element.vector(lanes * depth), inputs, offsets[0])
+        else:
+            pixels = code.concatenate(
+                [code.load_fixed(element.vector(lanes), inputs, offset) for offset in offsets]
+            )
+        by_channel = code.shuffle(
+            pixels, [pixel * lanes + lane for lane in range(lanes) for pixel in range(depth)]
+        )
+        return code.reinterpret(by_channel, self._unit.scalar)
+
+    def _thin_window(self, row: Value, x: int) -> Value:
+        """Of each of the pixels that share a vector."""
+        convolution, block = self._convolution, self._convolution.source.block
+        stride, depth = convolution.contract.window.stride[1], convolution.dot.depth
+        pattern = tuple(
+            (pixel * stride + tap) * block + channel
+            for pixel, channel, tap in itertools.product(
+                *map(range, (self._each, convolution.channels, depth))
+            )
+        )
+        kind = stored_type(convolution.dot.inputs).vector(convolution.lanes * depth)
+        window = load_lanes(self._kernel, kind, Place(row, x * block, pattern), may_overrun=True)
+        return self._code.reinterpret(window, self._unit.scalar)

@@ -1,0 +1,1 @@
+"""Kernels for maps, reductions, scatters and transposes."""

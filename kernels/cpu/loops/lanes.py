@@ -1,0 +1,164 @@
+"""Spreads the innermost loops of a nest over the lanes of a vector, and runs the rest."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from litekiln.kernels.cpu.kernel import Kernel
+from litekiln.kernels.cpu.loops.nest import Loop, Strides
+from litekiln.kernels.cpu.vectors.access import is_compact
+from litekiln.kernels.cpu.vectors.evaluator import Point, Position
+from litekiln.kernels.ir.expression import Expr, Terms
+from litekiln.kernels.llvm.function import Function, Index
+from litekiln.kernels.llvm.values import Value
+
+Positions = Mapping[Expr, Position]
+ENOUGH_ITEMS = 32  # for the threads to share
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector holds all of the `inner` loops, for `pace` rounds of the `stepping` one."""
+
+    outer: list[Loop]
+    stepping: Loop | None
+    inner: list[Loop]
+    pace: int
+
+    @staticmethod
+    def plan(loops: Sequence[Loop], strides: Strides, leader: Terms, lanes: int) -> Lanes:
+        """`leader` is the address that should be contiguous."""
+        outer, inner = list(loops), list[Loop]()
+        while outer:
+            stepping = outer.pop()
+            width = math.prod(loop.extent for loop in inner)
+            whole = Lanes(outer, stepping, inner, min(lanes // width, stepping.extent))
+            if inner and not whole._is_cheap(strides, leader, lanes):
+                return Lanes(outer, stepping, inner, 1)
+            if width * stepping.extent > lanes or not outer:
+                return whole
+            inner = [stepping, *inner]
+        return Lanes([], None, [], 1)
+
+    def _is_cheap(self, strides: Strides, leader: Terms, lanes: int) -> bool:
+        assert self.stepping is not None
+        patterns = self._patterns(self.pace)
+
+        def distances(terms: Terms) -> tuple[int, ...]:
+            return tuple(
+                sum(terms.get(axis, 0) * pattern[lane] for axis, pattern in patterns.items())
+                for lane in range(self.count(self.pace))
+            )
+
+        if distances(leader) != tuple(range(self.count(self.pace))) or not strides.are_regular(
+            self.stepping.axis
+        ):
+            return False
+        return self.count(1) <= 4 or all(is_compact(distances(terms), lanes) for terms in strides.addresses)
+
+    @property
+    def extent(self) -> int:
+        return self.stepping.extent if self.stepping else 1
+
+    @property
+    def vector_count(self) -> int:
+        return -(-self.extent // self.pace)
+
+    def count(self, rounds: int) -> int:
+        return rounds * math.prod(loop.extent for loop in self.inner)
+
+    def _patterns(self, rounds: int) -> dict[Expr, tuple[int, ...]]:
+        if self.stepping is None:
+            return {}
+        points = itertools.product(range(rounds), *(range(loop.extent) for loop in self.inner))
+        return dict(
+            zip((loop.axis for loop in [self.stepping, *self.inner]), zip(*points, strict=True), strict=True)
+        )
+
+    def points(self, positions: Positions, base: Index, rounds: int) -> list[Point]:
+        """The vectors that cover `rounds` of the stepping loop, from `base`."""
+        result = []
+        for offset in range(0, rounds, self.pace):
+            taken = min(self.pace, rounds - offset)
+            own = {
+                axis: Position(0, 0, pattern if any(pattern) else ())
+                for axis, pattern in self._patterns(taken).items()
+            }
+            if self.stepping is not None:
+                own[self.stepping.axis] = own[self.stepping.axis]._replace(base=base, offset=offset)
+            result.append(Point({**positions, **own}, self.count(taken)))
+        return result
+
+
+@contextmanager
+def nested_loops(
+    code: Function, loops: Sequence[Loop], positions: Positions, carried: list[Value]
+) -> Iterator[Positions]:
+    """`carried` is a list that the body updates in place."""
+    if not loops:
+        yield positions
+        return
+    with code.loop(0, loops[0].extent, carried) as loop:
+        carried[:] = loop.carried
+        with nested_loops(
+            code, loops[1:], {**positions, loops[0].axis: Position(loop.index)}, carried
+        ) as inside:
+            yield inside
+        loop.carried = list(carried)
+
+
+def item_count(loops: Sequence[Loop]) -> int:
+    return math.prod(loop.extent for loop in _shared_loops(loops))
+
+
+def _shared_loops(loops: Sequence[Loop]) -> Sequence[Loop]:
+    sizes = itertools.accumulate((loop.extent for loop in loops), lambda a, b: a * b)
+    return loops[: next((count for count, size in enumerate(sizes, 1) if size >= ENOUGH_ITEMS), len(loops))]
+
+
+@contextmanager
+def over_items(kernel: Kernel, loops: Sequence[Loop]) -> Iterator[Positions]:
+    """Run the kernel's share of the loops. Its items are the rounds of the first few together."""
+    code, shared = kernel.code, _shared_loops(loops)
+    with ExitStack() as stack:
+        positions = {}
+        if shared:
+            rest = stack.enter_context(code.loop(kernel.begin, kernel.end)).index
+            assert isinstance(rest, Value)
+            for loop in reversed(shared[1:]):
+                positions[loop.axis] = Position(code.binary("urem", rest, loop.extent))
+                rest = code.binary("udiv", rest, loop.extent)
+            positions[shared[0].axis] = Position(rest)
+        yield stack.enter_context(nested_loops(code, loops[len(shared) :], positions, []))
+
+
+def in_groups(kernel: Kernel, lanes: Lanes, unroll: int) -> tuple[int, Iterator[list[Point]]]:
+    """(item count, the groups of `unroll` vectors, each yielded inside the loops that reach it)."""
+    rounds = unroll * lanes.pace
+    whole, rest = divmod(lanes.extent, rounds)
+    shares_groups = item_count(lanes.outer) < ENOUGH_ITEMS // 2 and whole > item_count(lanes.outer)
+    code = kernel.code
+
+    def within(positions: Positions) -> Iterator[list[Point]]:
+        if whole:
+            with code.loop(*((kernel.begin, kernel.end) if shares_groups else (0, whole))) as loop:
+                yield lanes.points(positions, code.linear(0, (loop.index, rounds)), rounds)
+        if rest:
+            with ExitStack() as stack:
+                if shares_groups:
+                    stack.enter_context(code.when(code.compare("eq", kernel.end, whole)))
+                yield lanes.points(positions, whole * rounds, rest)
+
+    def groups() -> Iterator[list[Point]]:
+        with (
+            nested_loops(code, lanes.outer, {}, [])
+            if shares_groups
+            else over_items(kernel, lanes.outer) as positions
+        ):
+            yield from within(positions)
+
+    return whole if shares_groups else item_count(lanes.outer), groups()

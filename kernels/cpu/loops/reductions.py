@@ -1,0 +1,146 @@
+"""Kernels for Reduce: vectors run across the outputs, or along the folded axes if memory does."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from litekiln.kernels.cpu.kernel import Kernel, Task, Workshop
+from litekiln.kernels.cpu.loops.lanes import Lanes, Positions, in_groups, item_count, nested_loops, over_items
+from litekiln.kernels.cpu.loops.maps import boxes_for, unroll_for
+from litekiln.kernels.cpu.loops.nest import Loop, Nest, Strides
+from litekiln.kernels.cpu.vectors.access import lane_mask
+from litekiln.kernels.cpu.vectors.evaluator import Point, Position, Vectors
+from litekiln.kernels.cpu.vectors.stores import Store
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import Expr, Terms, axes, linear_form, node
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.primitives import Reduce
+from litekiln.kernels.ir.traversal import loads, walk
+from litekiln.kernels.llvm.values import Value
+
+_LARGEST_SHORT_ROW = 160  # in nodes, which are emitted once for each lane
+
+
+def schedule_reduce(workshop: Workshop, step: Reduce) -> list[Task]:
+    folded = axes(step.extents, first=step.output.rank)
+    boxes = boxes_for(workshop, step.output, [step.value, step.epilogue], folded)
+    return [_Reduction(workshop, step, workshop.memory.storage(step.output), box).emit() for box in boxes]
+
+
+class _Reduction:
+    def __init__(self, workshop: Workshop, step: Reduce, storage: Buffer, box: Nest) -> None:
+        self._step, self._box, self._kernel = step, box, Kernel(workshop)
+        address, self._element, self._epilogue = box.roots
+        self._kernel.pointer(storage)
+        self._kernel.prepare_for(box.roots)
+        self._code, self._vectors = self._kernel.code, Vectors(self._kernel, workshop.target.lanes)
+        self._store = Store(self._vectors, storage, address, self._epilogue)
+        self._strides = Strides(address, box.roots[1:])
+        self._unroll = unroll_for(self._store, self._element)
+        dtype = self._element.dtype
+        self._operands = [
+            node(Op.TOTAL, dtype, (), name, (0, 0) if dtype.is_float else dtype.limits)
+            for name in ("so far", "next")
+        ]
+
+    def emit(self) -> Task:
+        leader = self._leading_address()
+        outer = self._strides.merged(self._box.outer)
+        folded = sorted(self._box.folded, key=lambda index: -abs(leader.get(index, 0)))
+        loops = self._strides.merged(self._box.folded if self._step.is_ordered else folded)
+        lanes = self._vectors.lanes
+        is_along = (
+            not self._step.is_ordered
+            and bool(loops)
+            and (not outer or (abs(leader.get(loops[-1].axis, 0)) == 1 and leader.get(outer[-1].axis) != 1))
+        )
+        if not is_along:
+            return self._kernel.finish("reduce", self._fold_across(outer, loops))
+        row = Lanes.plan(loops, Strides(None, [self._element]), leader, lanes)
+        size = row.vector_count * len(walk(self._element))
+        if outer and outer[-1].extent >= lanes and not row.outer and size <= _LARGEST_SHORT_ROW:
+            return self._kernel.finish("reduce", self._fold_short_rows(outer, row))
+        with over_items(self._kernel, outer) as positions:
+            self._fold_along(row, positions)
+        return self._kernel.finish("reduce", item_count(outer))
+
+    def _fold_across(self, outer: list[Loop], loops: list[Loop]) -> int:
+        lanes = self._vectors.lanes
+        total, groups = in_groups(
+            self._kernel, Lanes.plan(outer, self._strides, self._strides.addresses[0], lanes), self._unroll
+        )
+        for points in groups:
+            totals = [self._identity()] * len(points)
+            with nested_loops(self._code, loops, {}, totals) as inner:
+                shifted = [Point({**point.positions, **inner}, point.count) for point in points]
+                totals[:] = map(self._accumulate, totals, shifted)
+            self._store.emit(
+                [self._with_total(point, value) for point, value in zip(points, totals, strict=True)]
+            )
+        return total
+
+    def _fold_short_rows(self, outer: list[Loop], row: Lanes) -> int:
+        """A vector's worth of rows share the work of folding their lanes, and the epilogue."""
+        lanes, axis = self._vectors.lanes, outer[-1].axis
+        total, groups = in_groups(self._kernel, Lanes(outer[:-1], outer[-1], [], lanes), 1)
+        for (point,) in groups:
+            base, offset, _ = point.position(axis)
+            places = ({**point.positions, axis: Position(base, offset + lane)} for lane in range(point.count))
+            totals = [
+                reduce(self._accumulate_live_lanes, row.points(place, 0, row.extent), self._identity())
+                for place in places
+            ]
+            totals += totals[-1:] * (lanes - len(totals))
+            while len(totals) > 1:
+                pairs = zip(totals[::2], totals[1::2], strict=True)
+                totals = [self._combine(*self._code.unzip(*pair)) for pair in pairs]
+            self._store.emit([self._with_total(point, totals[0])])
+        return total
+
+    def _leading_address(self) -> Terms:
+        """That of the largest buffer read."""
+        reads = loads(self._element)
+        return linear_form(max(reads, key=lambda read: read.detail.size).args[0])[0] if reads else {}
+
+    def _identity(self) -> Value:
+        return self._vectors.vector(self._step.fold.identity(self._element.dtype), Point({}, 1))
+
+    def _combine(self, so_far: Value, element: Value) -> Value:
+        point = Point({}, self._vectors.lanes, dict(zip(self._operands, (so_far, element), strict=True)))
+        return self._vectors.value(self._step.fold.combine(*self._operands), point)
+
+    def _accumulate(self, so_far: Value, point: Point) -> Value:
+        return self._combine(so_far, self._vectors.vector(self._element, point))
+
+    def _accumulate_live_lanes(self, so_far: Value, point: Point) -> Value:
+        combined, lanes = self._accumulate(so_far, point), self._vectors.lanes
+        return (
+            combined
+            if point.count == lanes
+            else self._code.select(lane_mask(point.count, lanes), combined, so_far)
+        )
+
+    def _with_total(self, point: Point, value: Value) -> Point:
+        totals: dict[Expr, Value] = {part: value for part in walk(self._epilogue) if part.op is Op.TOTAL}
+        return Point(point.positions, point.count, totals)
+
+    def _fold_along(self, lanes: Lanes, positions: Positions) -> None:
+        code, unroll = self._code, self._unroll if lanes.vector_count >= 8 else 1
+        rounds, totals = unroll * lanes.pace, [self._identity()] * unroll
+        whole, rest = divmod(lanes.extent, rounds)
+        with nested_loops(code, lanes.outer, positions, totals) as inner:
+            if whole:
+                with code.loop(0, whole, totals) as loop:
+                    points = lanes.points(inner, code.linear(0, (loop.index, rounds)), rounds)
+                    totals[:] = loop.carried = list(map(self._accumulate_live_lanes, loop.carried, points))
+            for number, point in enumerate(lanes.points(inner, whole * rounds, rest)):
+                totals[number] = self._accumulate_live_lanes(totals[number], point)
+        while len(totals) > 1:
+            totals = [*totals[2:], self._combine(totals[0], totals[1])]
+        value, width = totals[0], self._vectors.lanes
+        while width > 1:
+            width //= 2
+            value = self._combine(
+                value, code.shuffle(value, [lane ^ width for lane in range(self._vectors.lanes)])
+            )
+        self._store.emit_scalar(self._with_total(Point(positions, 1), code.extract(value, 0)))

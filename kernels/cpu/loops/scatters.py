@@ -1,0 +1,71 @@
+"""Kernels for Scatter: the writes in order, on one thread. A contiguous run of them is a vector."""
+
+from __future__ import annotations
+
+import math
+
+from litekiln.kernels.cpu.kernel import Kernel, Task, Workshop
+from litekiln.kernels.cpu.loops.lanes import Lanes, Positions, nested_loops
+from litekiln.kernels.cpu.loops.nest import Loop, Nest, Strides
+from litekiln.kernels.cpu.vectors.evaluator import Point, Vectors
+from litekiln.kernels.cpu.vectors.stores import Store
+from litekiln.kernels.cpu.vectors.strength_reduce import cheapen
+from litekiln.kernels.ir.expression import BOOL, Expr, axes, cast, check, load
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.primitives import Scatter
+from litekiln.kernels.ir.traversal import walk
+
+
+def schedule_scatter(workshop: Workshop, step: Scatter) -> list[Task]:
+    if not math.prod(step.extents):
+        return []
+    kernel, storage = Kernel(workshop), workshop.memory.storage(step.output)
+    is_inside, address, value = (
+        workshop.memory.flattened(cheapen(root, workshop.target)) for root in _guarded(step)
+    )
+    if step.accumulates:
+        old = load(storage, [address])
+        value = cast(old | value if value.dtype is BOOL else old + value, storage.dtype)
+    kernel.pointer(storage)
+    kernel.prepare_for([is_inside, address, value])
+    strides, vectors = Strides(address, [is_inside, value]), Vectors(kernel, workshop.target.lanes)
+    loops = strides.merged(Nest.over([], axes(step.extents)).outer)
+    is_run = bool(loops) and _is_run(loops[-1], strides, is_inside)
+    store = Store(vectors, storage, address, value)
+    with (
+        kernel.code.rereading(),
+        nested_loops(kernel.code, loops[:-1] if is_run else loops, {}, []) as positions,
+    ):
+        point = Point(positions, 1)
+        with kernel.code.when(vectors.value(is_inside, point)):
+            if is_run:
+                _store_run(kernel, store, Lanes([], loops[-1], [], vectors.lanes), positions)
+            else:
+                store.emit_scalar(point)
+    return [kernel.finish("scatter", 1)]
+
+
+def _guarded(step: Scatter) -> tuple[Expr, Expr, Expr]:
+    """(whether to write, where, what). Checks apply to the points that write nothing, too."""
+    position = step.position
+    if position.op is Op.SELECT and position.args[2].is_constant and position.args[2].detail == -1:
+        is_inside, position = position.args[:2]
+    else:
+        is_inside = (position >= 0) & (position < step.output.size)
+    for part in walk(position, step.value):
+        if part.op is Op.CHECK:
+            is_inside = check(part.args[0], is_inside, part.detail)
+    return is_inside, position, step.value
+
+
+def _is_run(loop: Loop, strides: Strides, is_inside: Expr) -> bool:
+    is_contiguous = strides.addresses[0].get(loop.axis) == 1 and strides.are_regular(loop.axis)
+    return is_contiguous and not is_inside.uses & loop.axis.uses
+
+
+def _store_run(kernel: Kernel, store: Store, lanes: Lanes, positions: Positions) -> None:
+    whole, rest = divmod(lanes.extent, lanes.pace)
+    if whole:
+        with kernel.code.loop(0, whole) as loop:
+            store.emit(lanes.points(positions, kernel.code.linear(0, (loop.index, lanes.pace)), lanes.pace))
+    store.emit(lanes.points(positions, whole * lanes.pace, rest))

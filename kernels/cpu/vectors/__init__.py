@@ -1,0 +1,1 @@
+"""Expressions as vector code."""

@@ -1,0 +1,1 @@
+"""The intermediate representation: expressions, primitives, their builder and their meaning in NumPy."""

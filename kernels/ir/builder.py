@@ -1,0 +1,156 @@
+"""How a lowering makes primitives. Each method returns the buffer that holds the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from litekiln.graph.tensor import DType, Shape
+from litekiln.kernels.ir.bounds import Bounds, within_type
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.evaluate import evaluate_producer
+from litekiln.kernels.ir.expression import USES_CHECK, Expr, axes, cast, load, select, total
+from litekiln.kernels.ir.indexing import Indices, flatten, is_inside
+from litekiln.kernels.ir.primitives import (
+    Carry,
+    Contract,
+    Fold,
+    Map,
+    Primitive,
+    Producer,
+    Reduce,
+    Scan,
+    Scatter,
+    View,
+    Window,
+)
+
+Element = Callable[[Indices], Expr]  # (output indices) -> value
+Epilogue = Callable[[Expr, Indices], Expr]  # (total, output indices) -> value
+ScanBody = Callable[["Builder", Expr, Sequence[Buffer]], Sequence[Buffer]]  # (_, step, states) -> states
+
+
+def _unchanged(value: Expr, _: Indices) -> Expr:
+    return value
+
+
+class Builder:
+    """Collects primitives. One that reads only constants is not kept: its result is a lazy constant.
+
+    Every value is cast to its buffer's type as C would, so saturate it first.
+    """
+
+    def __init__(self, origin: tuple[int, ...] = ()) -> None:
+        self.origin = origin
+        self.primitives: list[Primitive] = []
+
+    def map(self, shape: Shape, dtype: DType, element: Element) -> Buffer:
+        return self._add(Map(Buffer(shape, dtype), cast(element(axes(shape)), dtype)))
+
+    def view(self, source: Buffer, shape: Shape) -> Buffer:
+        assert math.prod(shape) == source.size, f"cannot view {source} as {shape}"
+        return source if shape == source.shape else self._add(View(Buffer(shape, source.dtype), source))
+
+    def transpose(self, source: Buffer, permutation: Sequence[int]) -> Buffer:
+        shape = tuple(source.shape[position] for position in permutation)
+        inverse = sorted(range(source.rank), key=permutation.__getitem__)
+        return self.map(shape, source.dtype, lambda at: load(source, (at[position] for position in inverse)))
+
+    def reduce(
+        self,
+        shape: Shape,
+        dtype: DType,
+        fold: Fold,
+        extents: Shape,
+        element: Callable[[Indices, Indices], Expr],
+        epilogue: Epilogue = _unchanged,
+        *,
+        is_ordered: bool = False,
+    ) -> Buffer:
+        """`element` takes the output's indices and the folded ones. The total has its type."""
+        value = element(axes(shape), axes(extents, first=len(shape)))
+        folded = total(value.dtype, _fold_bounds(fold, value, math.prod(extents)))
+        finished = cast(epilogue(folded, axes(shape)), dtype)
+        return self._add(Reduce(Buffer(shape, dtype), fold, extents, value, finished, is_ordered))
+
+    def contract(
+        self,
+        shape: Shape,
+        dtype: DType,
+        source: Buffer,
+        weights: Buffer,
+        epilogue: Epilogue = _unchanged,
+        *,
+        window: Window = Window(),  # noqa: B008 (it is immutable)
+        input_zero: int = 0,
+        weight_zero: int = 0,
+        accumulator: DType = DType.INT32,
+    ) -> Buffer:
+        """See `Contract`. Weights of rank 4 serve the whole batch. Floats accumulate in float32."""
+        assert len(shape) == source.rank == 4
+        weights = self.view(weights, (1, *weights.shape)) if weights.rank == 4 else weights
+        if source.dtype.is_float:
+            accumulator, bounds = DType.FLOAT32, (0, 0)
+        else:
+            reach = _reach(source, input_zero) * _reach(weights, weight_zero) * math.prod(weights.shape[2:])
+            bounds = within_type((-reach, reach), accumulator)
+        finished = cast(epilogue(total(accumulator, bounds), axes(shape)), dtype)
+        output = Buffer(shape, dtype)
+        return self._add(
+            Contract(output, source, weights, window, accumulator, finished, input_zero, weight_zero)
+        )
+
+    def scatter(
+        self,
+        shape: Shape,
+        dtype: DType,
+        initial: Element,
+        extents: Shape,
+        write: Callable[[Indices], tuple[Indices, Expr]],
+        *,
+        accumulates: bool = False,
+        is_distinct: bool = False,
+    ) -> Buffer:
+        """`write` gives the output indices and the value for a point of `extents`."""
+        indices, value = write(axes(extents))
+        position = select(is_inside(indices, shape), flatten(indices, shape), -1)
+        start, value = cast(initial(axes(shape)), dtype), cast(value, dtype)
+        return self._add(
+            Scatter(Buffer(shape, dtype), start, extents, position, value, accumulates, is_distinct)
+        )
+
+    def scan(self, steps: int, initial: Sequence[Buffer], body: ScanBody) -> list[Carry]:
+        """Read the results from each carry's `state` and `history`."""
+        counter, inner = Buffer((), DType.INT32, bounds=(0, max(steps - 1, 0))), Builder(self.origin)
+        states = [Buffer(start.shape, start.dtype) for start in initial]
+        updates = body(inner, load(counter, ()), states)
+        carries = [
+            Carry(start, state, update, replace(state), Buffer((steps, *state.shape), state.dtype))
+            for start, state, update in zip(initial, states, updates, strict=True)
+        ]
+        self.primitives.append(
+            Scan(steps, counter, tuple(carries), tuple(inner.primitives), origin=self.origin)
+        )
+        return carries
+
+    def _add(self, primitive: Producer) -> Buffer:
+        # A failing check is an error of the inference, not of loading the model.
+        has_check = any(value.uses & USES_CHECK for value in primitive.expressions)
+        if primitive.output.size and (has_check or not all(buffer.is_constant for buffer in primitive.reads)):
+            self.primitives.append(replace(primitive, origin=self.origin))
+            return primitive.output
+        return replace(primitive.output, compute=lambda: evaluate_producer(primitive, {}))
+
+
+def _reach(buffer: Buffer, zero: int) -> int:
+    return max(abs(end - zero) for end in buffer.dtype.limits)
+
+
+def _fold_bounds(fold: Fold, value: Expr, count: int) -> Bounds:
+    if value.dtype.is_float:
+        return 0, 0
+    if fold is Fold.PRODUCT or count == 0:
+        return value.dtype.limits
+    scale = count if fold is Fold.SUM else 1
+    return within_type((value.bounds[0] * scale, value.bounds[1] * scale), value.dtype)

@@ -1,0 +1,25 @@
+"""How much work a primitive is."""
+
+from __future__ import annotations
+
+from litekiln.kernels.backend import Workload
+from litekiln.kernels.ir.primitives import Contract, Primitive, Scan, View
+
+
+def multiplies(primitive: Primitive) -> int:
+    if isinstance(primitive, Contract):
+        return primitive.output.size * primitive.depth
+    if isinstance(primitive, Scan):
+        return primitive.steps * sum(map(multiplies, primitive.body))
+    return 0
+
+
+def bytes_moved(primitive: Primitive) -> int:
+    if isinstance(primitive, View):
+        return 0
+    return sum(buffer.byte_count for buffer in primitive.reads + primitive.writes)
+
+
+def describe(primitive: Primitive) -> Workload:
+    name = f"{type(primitive).__name__} {', '.join(map(repr, primitive.writes))}"
+    return Workload(name, primitive.origin, multiplies(primitive), bytes_moved(primitive))

@@ -1,0 +1,379 @@
+"""Element expressions: the one IR that NumPy, LLVM and OpenCL C all read.
+
+An expression gives one element as a function of a primitive's axes. Nodes are immutable and
+interned, so equal expressions are the same object. They are simplified as they are built, and
+each integer node knows its range.
+
+Arithmetic happens in bool, int32, int64, float32 and float64 only: a load widens what it reads
+and a store narrows. Float arithmetic is never reordered or contracted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from litekiln.graph.tensor import DType
+from litekiln.kernels.ir.bounds import Bounds, operation_bounds
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.operations import COMMUTATIVE, COMPARISONS, Op, arithmetic_type, compute
+
+BOOL, INT32, INT64, FLOAT32 = DType.BOOL, DType.INT32, DType.INT64, DType.FLOAT32
+
+# Bits of `Expr.uses`. Axis n has bit n.
+USES_TOTAL = 1 << 60
+USES_CHECK = 1 << 61
+USES_VARIABLE = 1 << 62  # loads from a buffer that is not constant
+USES_AXES = USES_TOTAL - 1
+
+
+class Expr:
+    """A node. Python's operators build more of them; `==` stays identity, so use `equal`."""
+
+    __slots__ = ("__weakref__", "args", "bounds", "detail", "dtype", "op", "uses")
+
+    op: Op
+    dtype: DType
+    args: tuple[Expr, ...]
+    detail: Any  # the constant's value, the axis's position, the load's buffer, ...
+    bounds: Bounds  # of an integer or a bool
+    uses: int
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators below
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op is Op.CONSTANT
+
+    def fits(self, dtype: DType) -> bool:
+        return dtype.limits[0] <= self.bounds[0] and self.bounds[1] <= dtype.limits[1]
+
+    def __add__(self, other: Operand) -> Expr:
+        return apply(Op.ADD, self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return apply(Op.ADD, other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return apply(Op.SUBTRACT, self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return apply(Op.SUBTRACT, other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return apply(Op.MULTIPLY, self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return apply(Op.MULTIPLY, other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return apply(Op.DIVIDE, self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return apply(Op.DIVIDE, other, self)
+
+    def __floordiv__(self, divisor: int) -> Expr:
+        return apply(Op.FLOOR_DIVIDE, self, divisor)
+
+    def __mod__(self, divisor: int) -> Expr:
+        return apply(Op.MODULO, self, divisor)
+
+    def __lshift__(self, count: Operand) -> Expr:
+        return apply(Op.SHIFT_LEFT, self, count)
+
+    def __rshift__(self, count: Operand) -> Expr:
+        return apply(Op.SHIFT_RIGHT, self, count)
+
+    def __and__(self, other: Operand) -> Expr:
+        return apply(Op.AND, self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return apply(Op.OR, self, other)
+
+    def __xor__(self, other: Operand) -> Expr:
+        return apply(Op.XOR, self, other)
+
+    def __invert__(self) -> Expr:
+        return self ^ (True if self.dtype is BOOL else -1)
+
+    def __neg__(self) -> Expr:
+        return apply(Op.NEGATE, self)
+
+    def __abs__(self) -> Expr:
+        return apply(Op.ABSOLUTE, self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return apply(Op.LESS, self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return apply(Op.LESS_EQUAL, self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return apply(Op.LESS, other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return apply(Op.LESS_EQUAL, other, self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("an expression has no truth value while compiling; use select()")
+
+    def __repr__(self) -> str:
+        if self.op is Op.CONSTANT:
+            return repr(self.detail)
+        if self.op is Op.AXIS:
+            return f"i{self.detail}"
+        name = repr(self.detail) if self.op is Op.LOAD else self.op.value
+        return f"{name}({', '.join(map(repr, self.args))})"
+
+
+Operand = Expr | int | float
+_interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+
+
+def node(op: Op, dtype: DType, args: tuple[Expr, ...], detail: Any, bounds: Bounds, uses: int = 0) -> Expr:
+    """The one node with these fields, unsimplified."""
+    # As text, -0.0 differs from 0.0 and NaN equals itself.
+    key = (op, dtype, args, detail.hex() if type(detail) is float else detail, bounds)
+    found = _interned.get(key)
+    if found is None:
+        for arg in args:
+            uses |= arg.uses
+        found = Expr()
+        found.op, found.dtype, found.args, found.detail = op, dtype, args, detail
+        found.bounds, found.uses = bounds, uses
+        _interned[key] = found
+    return found
+
+
+def constant(value: float, dtype: DType) -> Expr:
+    """A float is rounded to `dtype`, and an integer wraps around."""
+    dtype = arithmetic_type(dtype)
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return node(Op.CONSTANT, dtype, (), float(dtype.numpy.type(value)), (0, 0))
+    assert value == int(value), f"{value} is not an integer"
+    least, greatest = dtype.limits
+    whole = (int(value) - least) % (greatest - least + 1) + least
+    return node(Op.CONSTANT, dtype, (), whole, (whole, whole))
+
+
+def as_index(value: Expr | int) -> Expr:
+    return cast(value, INT32) if isinstance(value, Expr) else constant(value, INT32)
+
+
+def axis(position: int, extent: int) -> Expr:
+    if extent == 1:
+        return constant(0, INT32)
+    return node(Op.AXIS, INT32, (), position, (0, max(extent - 1, 0)), 1 << position)
+
+
+def axes(extents: Sequence[int], first: int = 0) -> tuple[Expr, ...]:
+    return tuple(axis(position, extent) for position, extent in enumerate(extents, first))
+
+
+def total(dtype: DType, bounds: Bounds) -> Expr:
+    return node(Op.TOTAL, dtype, (), None, bounds, USES_TOTAL)
+
+
+def load(buffer: Buffer, indices: Iterable[Expr | int]) -> Expr:
+    """An element. An index out of range reads an arbitrary value, but never faults."""
+    args, dtype = tuple(map(as_index, indices)), arithmetic_type(buffer.dtype)
+    assert len(args) == buffer.rank, f"{len(args)} indices for {buffer}"
+    if buffer.size == 0:
+        return constant(0, dtype)
+    args = tuple(as_index(0) if extent == 1 else arg for arg, extent in zip(args, buffer.shape, strict=True))
+    if buffer.is_constant and all(arg.is_constant for arg in args):
+        position = tuple(arg.detail % extent for arg, extent in zip(args, buffer.shape, strict=True))
+        return constant(buffer.value[position].item(), dtype)
+    bounds = (0, 0) if dtype.is_float else buffer.limits
+    if not dtype.is_float and bounds[0] == bounds[1]:
+        return constant(bounds[0], dtype)
+    return node(Op.LOAD, dtype, args, buffer, bounds, 0 if buffer.is_constant else USES_VARIABLE)
+
+
+def check(condition: Expr, value: Expr, message: str) -> Expr:
+    """`value`; the inference fails with `message` if `condition` is false for any element.
+
+    A `select` around a check does not switch it off, so put the exemption in `condition`.
+    """
+    if condition.is_constant and condition.detail:
+        return value
+    return node(Op.CHECK, value.dtype, (condition, value), message, value.bounds, USES_CHECK)
+
+
+def apply(op: Op, *operands: Operand) -> Expr:
+    """An arithmetic operation. Python numbers take the type of the other operands."""
+    dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
+    args = tuple(item if isinstance(item, Expr) else constant(item, dtype) for item in operands)
+    assert all(arg.dtype is dtype for arg in args), f"{op.value} mixes {[arg.dtype for arg in args]}"
+    return operation(op, BOOL if op in COMPARISONS else dtype, args)
+
+
+def select(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    """Both sides are evaluated. Two Python numbers give float32 if either is a float, else int32."""
+    sides = (if_true, if_false)
+    default = FLOAT32 if any(isinstance(side, float) for side in sides) else INT32
+    dtype = next((side.dtype for side in sides if isinstance(side, Expr)), default)
+    first, second = (side if isinstance(side, Expr) else constant(side, dtype) for side in sides)
+    assert condition.dtype is BOOL and first.dtype is second.dtype
+    return operation(Op.SELECT, dtype, (condition, first, second))
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    """Convert as C does. An integer wraps into the range of a narrow `dtype`, but stays widened."""
+    if dtype is BOOL:
+        return value if value.dtype is BOOL else not_equal(value, 0)
+    wide = arithmetic_type(dtype)
+    value = value if value.dtype is wide else operation(Op.CAST, wide, (value,))
+    if dtype.is_float or value.fits(dtype):
+        return value
+    least, greatest = dtype.limits
+    return ((value - least) & (greatest - least)) + least
+
+
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    assert value.dtype.size == dtype.size
+    return operation(Op.BITCAST, dtype, (value,))
+
+
+def maximum(left: Operand, right: Operand) -> Expr:
+    return apply(Op.MAXIMUM, left, right)
+
+
+def minimum(left: Operand, right: Operand) -> Expr:
+    return apply(Op.MINIMUM, left, right)
+
+
+def clamp(value: Expr, low: Operand, high: Operand) -> Expr:
+    """NaN passes through."""
+    return minimum(high, maximum(low, value))
+
+
+def equal(left: Operand, right: Operand) -> Expr:
+    return apply(Op.EQUAL, left, right)
+
+
+def not_equal(left: Operand, right: Operand) -> Expr:
+    return apply(Op.NOT_EQUAL, left, right)
+
+
+def multiply_add(left: Operand, right: Operand, addend: Operand) -> Expr:
+    return apply(Op.MULTIPLY_ADD, left, right, addend)
+
+
+def operation(op: Op, dtype: DType, args: tuple[Expr, ...]) -> Expr:
+    """An arithmetic node, simplified."""
+    if all(arg.op is Op.CONSTANT for arg in args):
+        operands = (np.array(arg.detail, arg.dtype.numpy) for arg in args)
+        return constant(compute(op, dtype, *operands).item(), dtype)
+    if op is Op.SELECT and (args[0].is_constant or args[1] is args[2]):
+        return args[1] if args[0].detail else args[2]
+    if op in COMMUTATIVE and args[0].is_constant:
+        args = args[::-1]
+    if dtype.is_float:
+        unchanged = _unchanged_float(op, args)
+        return node(op, dtype, args, None, (0, 0)) if unchanged is None else unchanged
+    if args[0].dtype.is_float:
+        return node(op, dtype, args, None, dtype.limits)
+    simpler = _simplify_integer(op, args)
+    if simpler is not None:
+        return simpler
+    result = node(op, dtype, args, None, operation_bounds(op, dtype, [arg.bounds for arg in args]))
+    is_settled = result.bounds[0] == result.bounds[1] and not result.uses & USES_CHECK
+    return constant(result.bounds[0], dtype) if is_settled else result
+
+
+def _unchanged_float(op: Op, args: tuple[Expr, ...]) -> Expr | None:
+    """The operand that a float operation returns as it is, whatever its value."""
+    if op in (Op.MULTIPLY, Op.DIVIDE) and args[1].is_constant and args[1].detail == 1:
+        return args[0]
+    if op in (Op.MAXIMUM, Op.MINIMUM) and args[0].is_constant:
+        return args[1] if args[0].detail == (-np.inf if op is Op.MAXIMUM else np.inf) else None
+    return None
+
+
+def _simplify_integer(op: Op, args: tuple[Expr, ...]) -> Expr | None:
+    if op in (Op.MAXIMUM, Op.MINIMUM):
+        lesser, greater = sorted(args, key=lambda arg: arg.bounds)
+        if lesser.bounds[1] > greater.bounds[0]:
+            return None
+        return greater if op is Op.MAXIMUM else lesser
+    if len(args) == 2 and args[1].is_constant:
+        return _simplify_with_constant(op, args[0], args[1].detail)
+    return None
+
+
+_IDENTITIES = {
+    Op.ADD: 0,
+    Op.MULTIPLY: 1,
+    Op.DIVIDE: 1,
+    Op.OR: 0,
+    Op.XOR: 0,
+    Op.SHIFT_LEFT: 0,
+    Op.SHIFT_RIGHT: 0,
+}
+
+
+def _simplify_with_constant(op: Op, value: Expr, number: int) -> Expr | None:
+    if _IDENTITIES.get(op) == number or (op is Op.AND and value.dtype is BOOL and number):
+        return value
+    if op is Op.OR and value.dtype is BOOL:
+        return constant(True, BOOL)
+    if op is Op.SUBTRACT:
+        return value + -number
+    if op is Op.ADD and value.op is Op.ADD and value.args[1].is_constant:
+        return value.args[0] + int(value.args[1].detail + number)
+    if op in (Op.FLOOR_DIVIDE, Op.MODULO):
+        return _simplify_division(op, value, number)
+    return None
+
+
+Terms = dict[Expr, int]
+
+
+def linear_form(value: Expr) -> tuple[Terms, int]:
+    """(coefficient of each term, offset), modulo the integer type's range."""
+    terms: Terms = {}
+    offset, pending = 0, [(value, 1)]
+    while pending:
+        part, factor = pending.pop()
+        if part.is_constant:
+            offset += part.detail * factor
+        elif part.op in (Op.ADD, Op.SUBTRACT):
+            pending += [(part.args[1], factor if part.op is Op.ADD else -factor), (part.args[0], factor)]
+        elif part.op is Op.MULTIPLY and part.args[1].is_constant:
+            pending.append((part.args[0], factor * part.args[1].detail))
+        elif part.op is Op.NEGATE:
+            pending.append((part.args[0], -factor))
+        else:
+            terms[part] = terms.get(part, 0) + factor
+    return {term: factor for term, factor in terms.items() if factor}, offset
+
+
+def linear_sum(terms: Terms, offset: int, dtype: DType = INT32) -> Expr:
+    result = constant(0, dtype)
+    for term, factor in terms.items():
+        result = result + term * factor
+    return result + offset
+
+
+def _simplify_division(op: Op, value: Expr, divisor: int) -> Expr | None:
+    """Take the multiples of the divisor out, which undoes the flattening of indices."""
+    assert divisor > 0
+    if value.bounds == value.dtype.limits or value.uses & USES_CHECK:
+        return None
+    terms, offset = linear_form(value)
+    whole = {term: factor // divisor for term, factor in terms.items() if factor % divisor == 0}
+    rest = linear_sum(
+        {term: terms[term] for term in terms if term not in whole}, offset % divisor, value.dtype
+    )
+    quotient = linear_sum(whole, offset // divisor, value.dtype)
+    least, greatest = (end // divisor for end in rest.bounds)
+    if least == greatest:
+        return quotient + least if op is Op.FLOOR_DIVIDE else rest - least * divisor
+    if not whole or rest.bounds == value.dtype.limits:
+        return None
+    return quotient + rest // divisor if op is Op.FLOOR_DIVIDE else rest % divisor

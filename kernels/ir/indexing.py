@@ -1,0 +1,76 @@
+"""The usual ways to read a buffer: broadcast, padded, reshaped, or as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from litekiln.graph.tensor import Array, Shape
+from litekiln.kernels.ir.buffer import Buffer, row_major_strides
+from litekiln.kernels.ir.expression import (
+    BOOL,
+    Expr,
+    Operand,
+    as_index,
+    constant,
+    linear_form,
+    linear_sum,
+    load,
+    select,
+)
+from litekiln.kernels.ir.operations import Op
+
+Indices = Sequence[Expr]
+
+
+def load_broadcast(buffer: Buffer, indices: Indices) -> Expr:
+    """Align the last axes, as NumPy does. `load` itself ignores the index of an axis of extent 1."""
+    return load(buffer, indices[len(indices) - buffer.rank :])
+
+
+def is_inside(indices: Indices, shape: Shape) -> Expr:
+    inside = constant(True, BOOL)
+    for index, extent in zip(indices, shape, strict=True):
+        inside = inside & (index >= 0) & (index < extent)
+    return inside
+
+
+def load_padded(buffer: Buffer, indices: Indices, fill: Operand) -> Expr:
+    """`fill` wherever an index is out of range. Passes recognise this form."""
+    return select(is_inside(indices, buffer.shape), load(buffer, indices), fill)
+
+
+def look_up(table: Array, index: Expr) -> Expr:
+    return load(Buffer.constant(table), [index])
+
+
+def flatten(indices: Indices, shape: Shape) -> Expr:
+    position = as_index(0)
+    for index, stride in zip(indices, row_major_strides(shape), strict=True):
+        position = position + index * stride
+    return _rejoin(position)
+
+
+def _rejoin(position: Expr) -> Expr:
+    """Turn x // d * d + x % d back into x."""
+    terms, offset = linear_form(position)
+    for term, factor in terms.items():
+        if term.op is Op.MODULO:
+            whole, divisor = term.args[0], term.args[1].detail
+            if terms.get(whole // divisor) == factor * divisor:
+                rest = {other: terms[other] for other in terms if other not in (term, whole // divisor)}
+                return _rejoin(linear_sum(rest, offset) + whole * factor)
+    return position
+
+
+def unflatten(position: Expr, shape: Shape) -> tuple[Expr, ...]:
+    pairs = zip(row_major_strides(shape), shape, strict=True)
+    return tuple(position // max(stride, 1) % max(extent, 1) for stride, extent in pairs)
+
+
+def is_same_position(first: Expr, second: Expr) -> bool:
+    return linear_form(first) == linear_form(second)
+
+
+def reshape_indices(indices: Indices, shape: Shape, new_shape: Shape) -> tuple[Expr, ...]:
+    """Where the element at `indices` of `shape` is in `new_shape`."""
+    return unflatten(flatten(indices, shape), new_shape)

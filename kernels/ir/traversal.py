@@ -1,0 +1,73 @@
+"""Walking and rewriting expressions, without recursion: fused chains get deep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping, Sequence
+
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.expression import Expr, check, load, node, operation
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.requantize import requantize
+
+
+def walk(*roots: Expr, known: Container[Expr] = ()) -> list[Expr]:
+    """Each node once, operands first. Nodes in `known` are neither listed nor entered."""
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        current, is_ready = pending.pop()
+        if is_ready:
+            order.append(current)
+        elif current not in seen and current not in known:
+            seen.add(current)
+            pending.append((current, True))
+            pending.extend([(arg, False) for arg in current.args[::-1]])
+    return order
+
+
+def loads(*roots: Expr) -> list[Expr]:
+    return [part for part in walk(*roots) if part.op is Op.LOAD]
+
+
+def buffers_read(*roots: Expr) -> list[Buffer]:
+    return list(dict.fromkeys(part.detail for part in loads(*roots)))
+
+
+def with_args(original: Expr, args: tuple[Expr, ...]) -> Expr:
+    if args == original.args:
+        return original
+    if original.op is Op.LOAD:
+        return load(original.detail, args)
+    if original.op is Op.CHECK:
+        return check(args[0], args[1], original.detail)
+    if original.op is Op.REQUANTIZE:
+        return requantize(args[0], original.detail, args[1])
+    if original.op is Op.BITCAST and not args[0].is_constant:  # its maker may have proved a range
+        return node(Op.BITCAST, original.dtype, args, None, original.bounds)
+    return operation(original.op, original.dtype, args)
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """Pass each node through `rule`, once its operands have been."""
+    results: dict[Expr, Expr] = {}
+    for part in walk(root):
+        results[part] = rule(with_args(part, tuple([results[arg] for arg in part.args])))
+    return results[root]
+
+
+def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    """Replace nodes all at once; the replacements themselves are left as they are."""
+    results = dict(replacements)
+    for part in walk(root, known=replacements):
+        results[part] = with_args(part, tuple([results[arg] for arg in part.args]))
+    return results[root]
+
+
+def at_indices(root: Expr, indices: Sequence[Expr]) -> Expr:
+    """`root` with each axis replaced by the index at its position."""
+    return substitute(root, {part: indices[part.detail] for part in walk(root) if part.op is Op.AXIS})
+
+
+def with_total(epilogue: Expr, value: Expr) -> Expr:
+    return substitute(epilogue, {part: value for part in walk(epilogue) if part.op is Op.TOTAL})
