@@ -16,6 +16,8 @@ from litekiln.kernels.ir.buffer import Buffer
 if TYPE_CHECKING:
     from litekiln.kernels.ir.primitives import Computation
 
+_EntryFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -27,6 +29,11 @@ class Entry:
 
     function: int
     state: int
+
+    def call(self, tensors: Sequence[int], threads: int) -> int:
+        """Run the program from Python, on the memory at these addresses, and return its status."""
+        addresses = np.array(tensors, np.uint64)
+        return int(_EntryFunction(self.function)(self.state, addresses.ctypes.data, threads))
 
 
 @dataclass(frozen=True)

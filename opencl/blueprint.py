@@ -8,6 +8,7 @@ from typing import Any
 
 from litekiln.graph.tensor import Array
 from litekiln.kernels.backend import Workload
+from litekiln.kernels.status import StatusTable
 
 
 class Pool(str, Enum):
@@ -51,7 +52,7 @@ class Blueprint:
     order: list[int]  # the launches of one inference; those of a loop come up again and again
     exchange: Exchange
     arena_bytes: int
-    messages: list[str]  # status n means message n - 1
+    statuses: StatusTable
     constants: Array
 
     def metadata(self) -> dict[str, Any]:
@@ -64,6 +65,7 @@ class Blueprint:
         parts: dict[str, Any] = {
             "launches": list(map(_restore_launch, metadata["launches"])),
             "exchange": Exchange(**metadata["exchange"]),
+            "statuses": StatusTable(**metadata["statuses"]),
         }
         return Blueprint(source=source, constants=constants, **(metadata | parts))
 

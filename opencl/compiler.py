@@ -63,7 +63,13 @@ class Compiler:
         order = [numbers[chain] for chain in self._sequence]
         source = "\n".join(sources)
         return Blueprint(
-            source, launches, order, memory.exchange, memory.arena_bytes, memory.messages, memory.constants()
+            source,
+            launches,
+            order,
+            memory.exchange,
+            memory.arena_bytes,
+            memory.statuses,
+            memory.constants.contents(),
         )
 
     def _stage(self, step: Primitive) -> Stage:

@@ -9,7 +9,6 @@ from functools import cached_property
 
 from litekiln.kernels.ir.expression import Expr, axes, linear_form, load
 from litekiln.kernels.ir.indexing import flatten
-from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.primitives import Map, Reduce, Scatter
 from litekiln.kernels.ir.traversal import at_indices, loads
 from litekiln.opencl.code import Variable
@@ -108,9 +107,7 @@ def ordered_rank(scatter: Scatter) -> int:
     """How many leading axes must be taken in order. Along the others, no two points share a position."""
     if scatter.is_distinct or 0 in scatter.extents:
         return 0
-    position = scatter.position
-    if position.op is Op.SELECT and position.args[2].bounds[1] < 0:
-        position = position.args[1]
+    _, position = scatter.guarded_position()
     terms, _ = linear_form(position)
     extents, indices = scatter.extents, axes(scatter.extents)
     for first in range(len(extents)):

@@ -167,7 +167,7 @@ class Kernel(Code):
 
     def _failure(self, message: str) -> str:
         status = self._base(self._memory.status, is_written=True)
-        return f"atomic_cmpxchg((global int *){status}, 0, {self._memory.status_of(message)});"
+        return f"atomic_cmpxchg((global int *){status}, 0, {self._memory.statuses.status_of(message)});"
 
     # Addresses
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import numpy as np
-
-from litekiln.graph.tensor import Array, DType
+from litekiln.graph.integers import round_up
+from litekiln.graph.tensor import DType
+from litekiln.kernels.constants import ConstantPool
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.primitives import Computation
 from litekiln.kernels.passes.plan import Lifetime, Plan, place_in_arena
+from litekiln.kernels.status import StatusTable
 from litekiln.opencl.blueprint import Exchange, Pool
 
 ALIGNMENT = 128  # a cache line, so that neighbouring work-items' loads make as few transactions as can be
 
 
 def _aligned(byte_count: int) -> int:
-    return -(-byte_count // ALIGNMENT) * ALIGNMENT
+    return round_up(byte_count, ALIGNMENT)
 
 
 class Memory:
@@ -25,11 +26,10 @@ class Memory:
     def __init__(self, computation: Computation, plan: Plan, halved: set[Buffer]) -> None:
         self.plan, self.halved = plan, halved
         self.status = Buffer((), DType.INT32)
-        self.messages: list[str] = []
+        self.statuses = StatusTable()
         self.arena_bytes = 0
         self._places: dict[Buffer, tuple[Pool, int]] = {}
-        self._constants: list[Buffer] = []
-        self._constant_bytes = 0
+        self.constants = ConstantPool(ALIGNMENT)
         self.exchange = self._place_tensors(computation)
 
     def byte_count(self, home: Buffer) -> int:
@@ -41,23 +41,10 @@ class Memory:
         self._places.update((home, (Pool.ARENA, offset)) for home, offset in offsets.items())
 
     def locate(self, home: Buffer) -> tuple[Pool, int]:
-        """A constant gets its place when a kernel first reads it."""
+        """The pool that holds `home`, and its offset there. A constant is placed on first use."""
         if home.is_constant and home not in self._places:
-            self._places[home] = Pool.CONSTANTS, self._constant_bytes
-            self._constants.append(home)
-            self._constant_bytes += _aligned(home.byte_count)
+            return Pool.CONSTANTS, self.constants.offset_of(home)
         return self._places[home]
-
-    def status_of(self, message: str) -> int:
-        if message not in self.messages:
-            self.messages.append(message)
-        return self.messages.index(message) + 1
-
-    def constants(self) -> Array:
-        pool = np.zeros(self._constant_bytes, np.uint8)
-        for home in self._constants:
-            pool[self._places[home][1] :][: home.byte_count] = home.value.reshape(-1).view(np.uint8)
-        return pool
 
     def _place_tensors(self, computation: Computation) -> Exchange:
         positions, updated = self.plan.tensors, [target for target, _ in computation.updates]

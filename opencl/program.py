@@ -17,7 +17,6 @@ from litekiln.opencl.device import Device
 from litekiln.opencl.driver import Driver, cl, entry_point, reported
 from litekiln.opencl.replay import CALLED, FORKED, MAP_READ_AND_WRITE, State
 
-_Function = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
 _FLUSH_COLUMN, _EVENT_COLUMN = 3, 4
 _live: weakref.WeakSet[GpuProgram] = weakref.WeakSet()
 
@@ -39,8 +38,7 @@ class GpuProgram(Program):
             self._kernels = [self._bind(built, launch) for launch in blueprint.launches if built]
         self._tables = self._make_tables(device.architecture.flush_interval)
         self.state = self._make_state(device.shares_host_memory)
-        self.entry = Entry(replay, ctypes.addressof(self.state))
-        self._function = _Function(replay)
+        self.entry: Entry = Entry(replay, ctypes.addressof(self.state))
         _live.add(self)
         weakref.finalize(self, _unmap, self.state, self._queue, self._mappable).atexit = False
 
@@ -96,8 +94,7 @@ class GpuProgram(Program):
         )
 
     def run(self, tensors: Sequence[int], threads: int = 1) -> None:
-        addresses = np.array(tensors, np.uint64)
-        status = self._function(ctypes.addressof(self.state), addresses.ctypes.data, threads)
+        status = self.entry.call(tensors, threads)
         if status:
             raise (ExecutionError if status > 0 else BackendUnavailableError)(self.failure(status))
 
@@ -121,7 +118,7 @@ class GpuProgram(Program):
 
     def failure(self, status: int) -> str:
         if status > 0:
-            return self._blueprint.messages[status - 1]
+            return self._blueprint.statuses.message_of(status)
         if status == FORKED:
             return "an OpenCL program cannot run in a forked process"
         names = {code: name for name, code in vars(cl.status_code).items() if isinstance(code, int)}

@@ -206,6 +206,19 @@ class Scatter(Producer):
     is_distinct: bool = False  # no two points share a position, so they may run in any order
     expression_fields = ("initial", "position", "value")
 
+    def guarded_position(self) -> tuple[Expr, Expr]:
+        """Whether a point writes, and where it does if so.
+
+        `Builder.scatter` sends a point with an index out of range to -1, through a select. Without that
+        select the position is usually linear in the axes.
+        """
+        position = self.position
+        if position.op is Op.SELECT:
+            is_inside, inside, outside = position.args
+            if outside.is_constant and outside.detail == -1:
+                return is_inside, inside
+        return (position >= 0) & (position < self.output.size), position
+
 
 @dataclass(frozen=True)
 class Carry:
