@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import itertools
 import logging
@@ -14,20 +13,23 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from litekiln.graph.errors import ExecutionError, LitekilnError, UnsupportedError
+from litekiln.kernels.host import CData, address_of, keep_forever
 from litekiln.options import Options, idle_options, parse_options
 from litekiln.partitioning.backends import Backends
 from litekiln.partitioning.claim import Claim, decide
 from litekiln.partitioning.partition import Partition
-from litekiln.tflite import abi
+from litekiln.tflite.abi import constants, ffi
 from litekiln.tflite.context import Context, find_stride, read_fragment, report_error
 from litekiln.tflite.fast_invoke import Gate, native_invoke
 
 _logger = logging.getLogger("litekiln")
+_OK: int = constants.STATUS_OK
 
 # What TfLite holds the address of. Daemon threads may still run them while Python exits, so they outlive it.
 _plugins: dict[int, Plugin] = {}
 _partitions: dict[int, tuple[Partition, Plugin]] = {}
-ctypes.pythonapi.Py_IncRef(ctypes.py_object((_plugins, _partitions)))
+_KERNEL_NAME = ffi.new("char[]", b"litekiln")
+keep_forever((_plugins, _partitions, _KERNEL_NAME))
 
 
 @dataclass
@@ -56,25 +58,30 @@ def observe(is_timed: bool = False) -> Iterator[Observation]:
 class Plugin:
     """One delegate. It may serve any number of interpreters, on any threads."""
 
-    def __init__(self, options: Options, callbacks: abi.Callbacks) -> None:
+    def __init__(self, options: Options, callbacks: CData) -> None:
         self.options, self.backends, self._callbacks = options, Backends(options), callbacks
-        self._delegate = abi.Delegate(prepare=callbacks.claim, flags=abi.ALLOW_DYNAMIC_TENSORS)
-        self.address = ctypes.addressof(self._delegate)
-        self._registration = abi.Registration(
-            callbacks.init,
-            callbacks.release,
-            callbacks.prepare,
-            self._invoke(),
-            custom_name=b"litekiln",
-            version=1,
+        self._delegate = ffi.new("TfLiteDelegate *")
+        self._delegate.prepare = callbacks.claim
+        self._delegate.flags = constants.ALLOW_DYNAMIC_TENSORS
+        self.address = address_of(self._delegate)
+        self._registration = ffi.new(
+            "TfLiteRegistration *",
+            {
+                "init": callbacks.init,
+                "free": callbacks.release,
+                "prepare": callbacks.prepare,
+                "invoke": self._invoke(),
+                "custom_name": _KERNEL_NAME,
+                "version": 1,
+            },
         )
-        self._handing_over: dict[int, tuple[Context, Claim, weakref.WeakSet[Partition]]] = {}
+        self._handing_over: dict[CData, tuple[Context, Claim, weakref.WeakSet[Partition]]] = {}
         self._partition_numbers = itertools.count()
 
-    def claim(self, address: int) -> None:
+    def claim(self, subgraph: CData) -> None:
         is_strict = self.options.disable_tflite_runtime_fallback
         try:
-            context = Context(address, find_stride(address))
+            context = Context(subgraph, find_stride(subgraph))
             claim = decide(context.read(), self.options, context.preview)
         except Exception as error:
             if is_strict:
@@ -92,14 +99,14 @@ class Plugin:
         if reasons and is_strict:
             raise UnsupportedError(f"fallback is disabled, but {reasons[0]}")
         _logger.info("claimed %d of %d nodes", len(claim.nodes), len(claim.subgraph.order))
-        self._handing_over[address] = context, claim, weakref.WeakSet()
+        self._handing_over[subgraph] = context, claim, weakref.WeakSet()
         try:
-            context.replace(claim.nodes, self._registration, self.address)
+            context.replace(claim.nodes, self._registration, self._delegate)
         finally:
-            del self._handing_over[address]
+            del self._handing_over[subgraph]
 
-    def add_partition(self, address: int, params: int) -> Partition:
-        context, claim, siblings = self._handing_over[address]
+    def add_partition(self, subgraph: CData, params: CData) -> Partition:
+        context, claim, siblings = self._handing_over[subgraph]
         gate = Gate(self._callbacks.finish)
         partition = Partition(context, claim, read_fragment(params), self.backends, self.options, gate)
         partition.siblings = siblings
@@ -115,13 +122,13 @@ class Plugin:
             weakref.finalize(partition, partition.monitor.finish)  # or at exit, whichever comes first
         return partition
 
-    def _invoke(self) -> int:
+    def _invoke(self) -> CData:
         if (name := self.backends.names[0]) != "CpuRef":  # whose programs have no native entry
             try:
-                return native_invoke(self.backends.cache)
+                return ffi.cast("NodeFunction", native_invoke(self.backends.cache))
             except Exception as error:
                 self.backends.report_failure(name, error)
-        return int(self._callbacks.invoke)
+        return self._callbacks.invoke
 
 
 def _describe(error: Exception) -> str:
@@ -137,11 +144,14 @@ def _describe(error: Exception) -> str:
     return f"{error if isinstance(error, LitekilnError) else repr(error)} {places[-1]}"
 
 
-def _reporting(callback: Callable[[int, int, int], int], failure: int = abi.ERROR) -> Callable[..., int]:
+def _reporting(
+    callback: Callable[[CData, int, int], int], failure: int = constants.STATUS_ERROR
+) -> Callable[..., int]:
     """Turns an exception into TfLite's own kind of error."""
 
     @functools.wraps(callback)
-    def guarded(context: int, subject: int, status: int, *_: int) -> int:
+    def guarded(address: int, subject: int, status: int, *_: int) -> int:
+        context = ffi.cast("TfLiteContext *", address)
         try:
             return callback(context, subject, status)
         except Exception as error:
@@ -162,61 +172,62 @@ def _configure_logging(level: int | None) -> None:
 
 
 def create(keys: int, values: int, count: int, report: int, callbacks: int) -> int:
-    texts = ([os.fsdecode(text) for text in ctypes.cast(array, _Texts)[:count]] for array in (keys, values))
     try:
-        options = parse_options(dict(zip(*texts, strict=True)))
+        options = parse_options(dict(zip(_texts(keys, count), _texts(values, count), strict=True)))
         _configure_logging(options.logging_severity)
         for warning in idle_options(options):
             _logger.warning("%s", warning)
-        plugin = Plugin(options, abi.Callbacks.from_address(callbacks))
+        plugin = Plugin(options, ffi.cast("Callbacks *", callbacks))
     except Exception as error:
         if report:
-            _Report(report)(f"litekiln: {_describe(error)}\n".encode(errors="replace"))
+            ffi.cast("ErrorReporter", report)(f"litekiln: {_describe(error)}\n".encode(errors="replace"))
         return 0
     _plugins[plugin.address] = plugin
     return plugin.address
 
 
-_Texts = ctypes.POINTER(ctypes.c_char_p)
-_Report = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+def _texts(address: int, count: int) -> list[str]:
+    array = ffi.cast("char **", address)
+    return [os.fsdecode(ffi.string(array[position])) for position in range(count)]
 
 
 def release(address: int, *_: int) -> int:
     """Drop a delegate or a partition. A partition keeps its delegate, whose struct TfLite still reads."""
     _partitions.pop(address, None)
     _plugins.pop(address, None)
-    return abi.OK
+    return _OK
 
 
 @_reporting
-def claim(context: int, delegate: int, _: int) -> int:
-    if abi.Context.from_address(context).tensor_count > 1:
+def claim(context: CData, delegate: int, _: int) -> int:
+    if context.tensor_count > 1:
         _plugins[delegate].claim(context)
-    return abi.OK
+    return _OK
 
 
 @functools.partial(_reporting, failure=0)
-def init(context: int, params: int, _: int) -> int:
-    plugin = _plugins[abi.DelegateParams.from_address(params).delegate]
+def init(context: CData, address: int, _: int) -> int:
+    params = ffi.cast("TfLiteDelegateParams *", address)
+    plugin = _plugins[address_of(params.delegate)]
     partition = plugin.add_partition(context, params)
     _partitions[partition.gate.address] = partition, plugin
     return partition.gate.address
 
 
 def _partition(node: int) -> Partition:
-    address = abi.Node.from_address(node).user_data
+    address = address_of(ffi.cast("TfLiteNode *", node).user_data)
     if not address:  # TfLite takes no notice when `init` fails
         raise ExecutionError("this partition could not be created")
     return _partitions[address][0]
 
 
 @_reporting
-def prepare(context: int, node: int, _: int) -> int:
+def prepare(context: CData, node: int, _: int) -> int:
     _partition(node).prepare()
-    return abi.OK
+    return _OK
 
 
 @_reporting
-def invoke(context: int, node: int, status: int) -> int:
+def invoke(context: CData, node: int, status: int) -> int:
     _partition(node).invoke(status)
-    return abi.OK
+    return _OK

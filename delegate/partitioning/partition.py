@@ -23,7 +23,7 @@ from litekiln.partitioning.cache_key import digest_nodes
 from litekiln.partitioning.claim import Claim, Fragment
 from litekiln.partitioning.processors import usable_processors
 from litekiln.tflite.context import Context
-from litekiln.tflite.fast_invoke import Gate, Plan
+from litekiln.tflite.fast_invoke import FastPath, Gate
 
 if TYPE_CHECKING:
     from litekiln.diagnostics.monitor import Monitor
@@ -47,7 +47,7 @@ class Variant:
     arguments: tuple[int, ...]  # the tensors that the program takes: inputs, and then outputs
     shapes: dict[int, Shape]  # of the partition's outputs
     folded: dict[int, Array]  # the outputs that are known before the inference
-    plan: Plan | None
+    fast_path: FastPath | None  # None if the program can only run through Python
     all_shapes: dict[int, Shape]  # of every tensor that the partition reads or computes
 
 
@@ -120,7 +120,7 @@ class Partition:
     def _select(self, is_running: bool) -> Variant:
         """Switch to the program for the inputs as they are now, and give the outputs their shapes."""
         context, previous, self.variant = self._context, self.variant, None
-        self.gate.open(None)
+        self.gate.close()
         arrivals = tuple(
             Arrival(
                 context.shape(tensor),
@@ -143,9 +143,10 @@ class Partition:
         if variant.folded and variant is not previous:  # a gate checks shapes, not values
             for sibling in self.siblings:
                 if not variant.folded.keys().isdisjoint(sibling.inputs):
-                    sibling.gate.open(None)
+                    sibling.gate.close()
         self.variant = variant
-        self.gate.open(variant.plan)
+        if variant.fast_path:
+            self.gate.open(variant.fast_path)
         return variant
 
     def _compile(self, arrivals: tuple[Arrival, ...]) -> Variant:
@@ -172,8 +173,10 @@ class Partition:
             tensor: arrival.shape for tensor, arrival in zip(self.inputs, arrivals, strict=True)
         }
         checked = [(tensor, known[tensor]) for tensor in dict.fromkeys([*arguments, *self.inputs])]
-        plan = Plan(program.entry, checked, len(arguments), self._context.stride) if program.entry else None
-        return Variant(backend, program, arguments, shapes, folded, plan, lowering.shapes)
+        fast_path = (
+            FastPath(program.entry, checked, len(arguments), self._context.stride) if program.entry else None
+        )
+        return Variant(backend, program, arguments, shapes, folded, fast_path, lowering.shapes)
 
     def _lower(self, arrivals: tuple[Arrival, ...]) -> Lowering:
         tensors, shapes, values = self.claim.graph.tensors, {}, {}

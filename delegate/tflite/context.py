@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
-import struct
 from collections.abc import Sequence
-from ctypes import byref, c_int, c_void_p
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -19,75 +15,64 @@ from litekiln.graph.model import Graph, Operator, SparseLevel, Sparsity, Tensor
 from litekiln.graph.options import decode_builtin_options, decode_custom_options
 from litekiln.graph.storage import from_bytes
 from litekiln.graph.tensor import Array, DType, Quantization, Shape, TensorInfo
+from litekiln.kernels.host import CData, address_of, malloc
 from litekiln.partitioning.claim import Fragment, Subgraph
-from litekiln.tflite import abi
-from litekiln.tflite.abi import Allocation
+from litekiln.tflite.abi import constants, ffi
 
-_Memory = ctypes.c_char * (1 << 62)  # one type for every length, since ctypes keeps each array type for good
-_malloc = ctypes.CFUNCTYPE(c_void_p, ctypes.c_size_t)(("malloc", ctypes.CDLL(None)))
-_TENSOR_SIZE = ctypes.sizeof(abi.Tensor)
+_TENSOR_SIZE = ffi.sizeof("TfLiteTensor")
+_STRIDES = range(_TENSOR_SIZE, _TENSOR_SIZE + 40, 8)  # a later runtime may add a few fields
+_LONGEST_ERROR = 1000  # bytes; TfLite's Python wrapper cuts a message at 1024
 _NOT_IN_PLAN = Operator("DELEGATE", (), ())
 
 
-def _view(address: int, dtype: Any, count: int) -> Array:
-    return np.frombuffer(memoryview(_Memory.from_address(address)), dtype, count)
+def int_array(values: Sequence[int]) -> CData:
+    """A TfLiteIntArray that Python owns."""
+    return ffi.new("TfLiteIntArray *", {"size": len(values), "data": list(values)})
 
 
-def _vector(address: int | None, dtype: Any = np.int32) -> Array:
-    """A TfLiteIntArray or a TfLiteFloatArray: a count, and then the elements."""
-    return _view(address + 4, dtype, c_int.from_address(address).value) if address else np.zeros(0, dtype)
-
-
-def _integers(address: int | None) -> tuple[int, ...]:
-    count = c_int.from_address(address).value if address else 0
-    return struct.unpack(f"{count}i", ctypes.string_at(address + 4, 4 * count)) if address else ()
-
-
-def int_array(values: Sequence[int]) -> bytes:
-    """The bytes of a TfLiteIntArray."""
-    return struct.pack(f"{len(values) + 1}i", len(values), *values)
-
-
-def read_fragment(address: int) -> Fragment:
-    params = abi.DelegateParams.from_address(address)
+def read_fragment(params: CData) -> Fragment:
+    """The nodes and the border of the partition that a TfLiteDelegateParams describes."""
     return Fragment(_integers(params.nodes), _integers(params.inputs), _integers(params.outputs))
 
 
-def report_error(context: int, message: str) -> None:
-    """The text ends up in the exception that the application gets."""
-    abi.Context.from_address(context).report_error(context, b"%s\n", message.encode(errors="replace")[:1000])
+def report_error(context: CData, message: str) -> None:
+    """Add the message to the exception that the application gets from TfLite."""
+    text = ffi.new("char[]", message.encode(errors="replace")[:_LONGEST_ERROR])
+    context.report_error(context, b"%s\n", text)
 
 
-def find_stride(context: int) -> int:
+def find_stride(context: CData) -> int:
     """The size of TfLite's tensor struct, which no call tells. It is the first at which all look right."""
-    fields = abi.Context.from_address(context)
-    memory = ctypes.string_at(fields.tensors, fields.tensor_count * _TENSOR_SIZE)
-    telltales = struct.Struct("I28xI36xi")  # type, allocation_type, buffer_handle
-    for stride in range(_TENSOR_SIZE, _TENSOR_SIZE + 40, 8):
-        found = (
-            telltales.unpack_from(memory, at) for at in range(0, len(memory) - telltales.size + 1, stride)
-        )
-        if all(kind < 64 and allocation < 16 and handle == -1 for kind, allocation, handle in found):
+    memory = ffi.cast("char *", context.tensors)
+    last_start = (context.tensor_count - 1) * _TENSOR_SIZE  # only so much memory is sure to exist
+    for stride in _STRIDES:
+        tensors = (ffi.cast("TfLiteTensor *", memory + start) for start in range(0, last_start + 1, stride))
+        if all(map(_looks_like_tensor, tensors)):
             return stride
     raise UnsupportedError("this runtime lays its tensors out in an unknown way")
+
+
+def _looks_like_tensor(tensor: CData) -> bool:
+    """Whether its enums are small and it has no buffer handle, as is so before any delegate has run."""
+    return bool(0 <= tensor.type < 64 and 0 <= tensor.allocation_type < 16 and tensor.buffer_handle == -1)
 
 
 class Context:
     """One subgraph's TfLiteContext. Its tensors move, so their addresses are never kept."""
 
-    def __init__(self, address: int, stride: int) -> None:
-        self.address, self.stride = address, stride
-        self._fields = abi.Context.from_address(address)
+    def __init__(self, context: CData, stride: int) -> None:
+        self._context, self.stride = context, stride
 
     # While claiming
 
     def read(self) -> Subgraph:
-        """The constants of the result are views of the model, and last as long as the interpreter."""
-        plan = c_void_p()
-        self._check(self._fields.get_execution_plan(self.address, byref(plan)), "list the nodes")
-        order = _integers(plan.value)
-        tensors = [self._read_tensor(index) for index in range(self._fields.tensor_count)]
-        graph, unreadable = Graph(tensors, [_NOT_IN_PLAN] * (max(order, default=-1) + 1)), {}
+        """The subgraph. Its constants are views of the model, and last as long as the interpreter."""
+        plan = ffi.new("TfLiteIntArray **")
+        _check(self._context.get_execution_plan(self._context, plan), "list the nodes")
+        order = _integers(plan[0])
+        tensors = [_read_tensor(self._tensor(index)) for index in range(self._context.tensor_count)]
+        graph = Graph(tensors, [_NOT_IN_PLAN] * (max(order, default=-1) + 1))
+        unreadable = {}
         for index in order:
             graph.operators[index], reason = self._read_node(index)
             if reason:
@@ -96,106 +81,123 @@ class Context:
 
     def preview(self, nodes: Sequence[int]) -> list[Fragment]:
         """The partitions that TfLite would make of these nodes."""
-        first, count = c_void_p(), c_int()
-        status = self._fields.preview_partitions(self.address, int_array(nodes), byref(first), byref(count))
-        self._check(status, "partition the graph")
-        size = ctypes.sizeof(abi.DelegateParams)
-        return [read_fragment((first.value or 0) + position * size) for position in range(count.value)]
+        partitions, count = ffi.new("TfLiteDelegateParams **"), ffi.new("int *")
+        status = self._context.preview_partitions(self._context, int_array(nodes), partitions, count)
+        _check(status, "partition the graph")
+        return [read_fragment(partitions[0][position]) for position in range(count[0])]
 
-    def replace(self, nodes: Sequence[int], registration: abi.Registration, delegate: int) -> None:
-        status = self._fields.replace_nodes(self.address, registration, int_array(nodes), delegate)
-        self._check(status, "hand the nodes over")
+    def replace(self, nodes: Sequence[int], registration: CData, delegate: CData) -> None:
+        """Take the nodes from TfLite, which calls `registration.init` for each partition of them."""
+        status = self._context.replace_nodes(self._context, registration[0], int_array(nodes), delegate)
+        _check(status, "hand the nodes over")
 
     # While preparing and running
 
     @property
     def thread_count(self) -> int:
-        return int(self._fields.thread_count)
+        return int(self._context.thread_count)
 
     def shape(self, index: int) -> Shape:
         return _integers(self._tensor(index).dims)
 
     def data(self, index: int) -> int:
-        return self._tensor(index).data or 0
+        """The address of the tensor's elements, or 0 if it has no memory."""
+        return address_of(self._tensor(index).data)
 
     def folded_bytes(self, index: int) -> bytes | None:
         """The values that `fold` stored, if it could."""
         tensor = self._tensor(index)
-        is_folded = tensor.allocation_type == Allocation.FOLDED and tensor.data
-        return ctypes.string_at(tensor.data, tensor.bytes) if is_folded else None
+        is_folded = tensor.allocation_type == constants.ALLOCATION_FOLDED and tensor.data
+        return _copy(tensor.data, tensor.bytes) if is_folded else None
 
     def resize(self, index: int, shape: Shape) -> None:
-        dims = int_array(shape)
-        owned = ctypes.memmove(_malloc(len(dims)), dims, len(dims))  # TfLite frees it
-        status = self._fields.resize_tensor(self.address, byref(self._tensor(index)), owned)
-        self._check(status, f"resize tensor {index} to {shape}")
+        dims = ffi.buffer(int_array(shape))
+        given = malloc(len(dims))  # TfLite frees it
+        ffi.memmove(given, dims, len(dims))
+        status = self._context.resize_tensor(self._context, self._tensor(index), given)
+        _check(status, f"resize tensor {index} to {shape}")
 
     def make_dynamic(self, index: int) -> None:
         """Let the tensor be resized during an inference. TfLite then prepares the nodes behind it again."""
-        self._leave_arena(index, Allocation.DYNAMIC)
+        self._leave_arena(index, constants.ALLOCATION_DYNAMIC)
 
     def fold(self, index: int, values: Array) -> None:
         """Fill a tensor now, as TfLite's own SHAPE does, so that its readers can prepare with it."""
-        if self._tensor(index).allocation_type == Allocation.DYNAMIC:
-            self._tensor(index).allocation_type = Allocation.FOLDED
-        self._leave_arena(index, Allocation.FOLDED)
-        self.resize(index, values.shape)
-        if self._tensor(index).allocation_type == Allocation.FOLDED and values.size:
-            ctypes.memmove(self.data(index), values.tobytes(), values.nbytes)
-
-    def _leave_arena(self, index: int, allocation: Allocation) -> None:
         tensor = self._tensor(index)
-        if tensor.allocation_type == Allocation.ARENA:
-            tensor.allocation_type, tensor.data = allocation, None
+        if tensor.allocation_type == constants.ALLOCATION_DYNAMIC:
+            tensor.allocation_type = constants.ALLOCATION_FOLDED
+        self._leave_arena(index, constants.ALLOCATION_FOLDED)
+        self.resize(index, values.shape)
+        if tensor.allocation_type == constants.ALLOCATION_FOLDED and values.size:
+            ffi.memmove(tensor.data, values.tobytes(), values.nbytes)
 
-    def _tensor(self, index: int) -> abi.Tensor:
-        return abi.Tensor.from_address(self._fields.tensors + index * self.stride)
+    def _leave_arena(self, index: int, allocation_type: int) -> None:
+        tensor = self._tensor(index)
+        if tensor.allocation_type == constants.ALLOCATION_ARENA:
+            tensor.allocation_type, tensor.data = allocation_type, ffi.NULL
 
-    @staticmethod
-    def _check(status: int, action: str) -> None:
-        if status != abi.OK:
-            raise ExecutionError(f"TfLite could not {action}")
+    def _tensor(self, index: int) -> CData:
+        return ffi.cast("TfLiteTensor *", ffi.cast("char *", self._context.tensors) + index * self.stride)
 
     def _read_node(self, index: int) -> tuple[Operator, str]:
         """The operator, and the reason if its options cannot be read."""
-        found = c_void_p(), c_void_p()
-        self._check(self._fields.get_node(self.address, index, *map(byref, found)), f"find node {index}")
-        node = abi.Node.from_address(found[0].value or 0)
-        registration = abi.Registration.from_address(found[1].value or 0)
-        code, version, options, reason = builtin_name(registration.builtin_code), registration.version, {}, ""
-        is_custom = registration.builtin_code == CUSTOM
+        found_node, found_registration = ffi.new("TfLiteNode **"), ffi.new("TfLiteRegistration **")
+        status = self._context.get_node(self._context, index, found_node, found_registration)
+        _check(status, f"find node {index}")
+        node, registration = found_node[0], found_registration[0]
+        is_custom, version = registration.builtin_code == CUSTOM, registration.version
+        code = _text(registration.custom_name) if is_custom else builtin_name(registration.builtin_code)
+        options, reason = {}, ""
         try:
             if is_custom:
-                code = _text(registration.custom_name)
-                data = ctypes.string_at(node.custom_data, node.custom_data_size) if node.custom_data else b""
+                data = _copy(node.custom_data, node.custom_data_size) if node.custom_data else b""
                 options = decode_custom_options(code, data)
             else:
-                read = partial(ctypes.string_at, node.builtin_data) if node.builtin_data else None
+                read = partial(_copy, node.builtin_data) if node.builtin_data else None
                 options = decode_builtin_options(code, version, read)
         except UnsupportedError as error:
             reason = str(error)
         inputs, outputs, intermediates = map(_integers, (node.inputs, node.outputs, node.intermediates))
         return Operator(code, inputs, outputs, options, version, intermediates, is_custom), reason
 
-    def _read_tensor(self, index: int) -> Tensor:
-        tensor = self._tensor(index)
-        dtype, quantization, data = C_TYPES.get(tensor.type, DType.OTHER), None, None
-        if tensor.quantization_type == abi.AFFINE_QUANTIZATION and tensor.quantization:
-            quantization = _read_quantization(abi.AffineQuantization.from_address(tensor.quantization))
-        if quantization is None and tensor.quantization_type != abi.NO_QUANTIZATION:
-            dtype = DType.OTHER
-        info = TensorInfo(_integers(tensor.dims), dtype, quantization)
-        sparsity = _read_sparsity(abi.Sparsity.from_address(tensor.sparsity)) if tensor.sparsity else None
-        is_readable = dtype not in (DType.OTHER, DType.STRING, DType.RESOURCE)
-        if tensor.allocation_type == Allocation.CONSTANT and tensor.data and is_readable:
-            raw = _view(tensor.data, np.uint8, tensor.bytes - tensor.bytes % dtype.size)
-            data = _read_values(raw, info, is_sparse=sparsity is not None)
-        signature = _integers(tensor.dims_signature) or None
-        return Tensor(_text(tensor.name), info, data, tensor.is_variable, signature, sparsity)
+
+def _check(status: int, action: str) -> None:
+    if status != constants.STATUS_OK:
+        raise ExecutionError(f"TfLite could not {action}")
 
 
-def _text(stored: bytes | None) -> str:
-    return (stored or b"").decode(errors="replace")
+def _copy(pointer: CData, byte_count: int) -> bytes:
+    return bytes(ffi.buffer(pointer, byte_count))
+
+
+def _text(pointer: CData) -> str:
+    return str(ffi.string(pointer), errors="replace") if pointer else ""
+
+
+def _integers(array: CData) -> tuple[int, ...]:
+    """The elements of a TfLiteIntArray, which may be NULL."""
+    return tuple(ffi.unpack(array.data, array.size)) if array else ()
+
+
+def _view(array: CData, dtype: DType) -> Array:
+    """The elements of a TfLiteIntArray or a TfLiteFloatArray, which may be NULL, where they lie."""
+    return np.frombuffer(ffi.buffer(array.data, array.size * dtype.size) if array else b"", dtype.numpy)
+
+
+def _read_tensor(tensor: CData) -> Tensor:
+    dtype, quantization, data = C_TYPES.get(tensor.type, DType.OTHER), None, None
+    if tensor.quantization_type == constants.QUANTIZATION_AFFINE and tensor.quantization:
+        quantization = _read_quantization(ffi.cast("TfLiteAffineQuantization *", tensor.quantization))
+    if quantization is None and tensor.quantization_type != constants.QUANTIZATION_NONE:
+        dtype = DType.OTHER
+    info = TensorInfo(_integers(tensor.dims), dtype, quantization)
+    sparsity = _read_sparsity(tensor.sparsity) if tensor.sparsity else None
+    is_readable = dtype not in (DType.OTHER, DType.STRING, DType.RESOURCE)
+    if tensor.allocation_type == constants.ALLOCATION_CONSTANT and tensor.data and is_readable:
+        raw = np.frombuffer(ffi.buffer(tensor.data, tensor.bytes - tensor.bytes % dtype.size), np.uint8)
+        data = _read_values(raw, info, is_sparse=sparsity is not None)
+    signature = _integers(tensor.dims_signature) or None
+    return Tensor(_text(tensor.name), info, data, tensor.is_variable, signature, sparsity)
 
 
 def _read_values(raw: Array, info: TensorInfo, is_sparse: bool) -> Array:
@@ -206,8 +208,8 @@ def _read_values(raw: Array, info: TensorInfo, is_sparse: bool) -> Array:
     return values.reshape(info.shape) if fits and not is_sparse else values
 
 
-def _read_quantization(affine: abi.AffineQuantization) -> Quantization | None:
-    scales, zero_points = _vector(affine.scales, np.float32), _vector(affine.zero_points)
+def _read_quantization(affine: CData) -> Quantization | None:
+    scales, zero_points = _view(affine.scales, DType.FLOAT32), _view(affine.zero_points, DType.INT32)
     if not len(scales) or len(zero_points) not in (1, len(scales)):
         return None
     spread = np.empty(len(scales), np.int64)
@@ -215,13 +217,12 @@ def _read_quantization(affine: abi.AffineQuantization) -> Quantization | None:
     return Quantization(scales.copy(), spread, affine.axis)
 
 
-def _read_sparsity(sparsity: abi.Sparsity) -> Sparsity:
-    size = ctypes.sizeof(abi.SparseLevel)
-    stored = [abi.SparseLevel.from_address(sparsity.levels + at * size) for at in range(sparsity.level_count)]
-    levels = tuple(
-        SparseLevel(0, _vector(level.segments), _vector(level.indices))
-        if level.is_compressed
-        else SparseLevel(level.size)
-        for level in stored
-    )
+def _read_sparsity(sparsity: CData) -> Sparsity:
+    levels = tuple(_read_sparse_level(sparsity.levels[position]) for position in range(sparsity.level_count))
     return Sparsity(_integers(sparsity.traversal_order), _integers(sparsity.block_map), levels)
+
+
+def _read_sparse_level(level: CData) -> SparseLevel:
+    if level.is_compressed:
+        return SparseLevel(0, _view(level.segments, DType.INT32), _view(level.indices, DType.INT32))
+    return SparseLevel(level.size)

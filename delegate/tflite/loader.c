@@ -6,12 +6,15 @@
 #include <limits.h>
 #include <pthread.h>
 #include <spawn.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "abi.h"
 
 int Py_IsInitialized(void), PyGILState_Ensure(void), PyErr_ExceptionMatches(void *);
 void Py_InitializeEx(int), PyGILState_Release(int), Py_DecRef(void *), Py_SetProgramName(wchar_t *);
@@ -22,8 +25,6 @@ void *PyObject_CallMethod(void *, const char *, const char *, ...);
 wchar_t *Py_DecodeLocale(const char *, size_t *);
 extern void *PyExc_KeyboardInterrupt;
 #define PY(name) ((__typeof__(&name))dlsym(RTLD_DEFAULT, #name))
-
-enum { ERROR = 1 };
 
 static int is_running(void) { return PY(Py_IsInitialized) && PY(Py_IsInitialized)(); }
 
@@ -47,20 +48,34 @@ static intptr_t call(intptr_t failure, const char *name, void *a, void *b, intpt
   return answer;
 }
 
-static int claim(void *context, void *delegate) { return call(ERROR, "claim", context, delegate, 0, 0, 0); }
-static intptr_t init(void *context, void *nodes) { return call(0, "init", context, nodes, 0, 0, 0); }
-static void release(void *context, void *kernel) { call(0, "release", kernel, 0, 0, 0, 0); }
-static int prepare(void *context, void *node) { return call(ERROR, "prepare", context, node, 0, 0, 0); }
-static int finish(void *context, void *node, int status) { return call(ERROR, "invoke", context, node, status, 0, 0); }
-static int invoke(void *context, void *node) { return finish(context, node, 0); }
-static void *callbacks[] = {claim, init, release, prepare, invoke, finish}; /* abi.Callbacks */
+static int claim(TfLiteContext *context, TfLiteDelegate *delegate) {
+  return call(STATUS_ERROR, "claim", context, delegate, 0, 0, 0);
+}
+
+static void *init(TfLiteContext *context, TfLiteDelegateParams *params, size_t length) {
+  return (void *)call(0, "init", context, params, 0, 0, 0);
+}
+
+static void release(TfLiteContext *context, void *user_data) { call(0, "release", user_data, 0, 0, 0, 0); }
+
+static int prepare(TfLiteContext *context, TfLiteNode *node) {
+  return call(STATUS_ERROR, "prepare", context, node, 0, 0, 0);
+}
+
+static int finish(TfLiteContext *context, TfLiteNode *node, int status) {
+  return call(STATUS_ERROR, "invoke", context, node, status, 0, 0);
+}
+
+static int invoke(TfLiteContext *context, TfLiteNode *node) { return finish(context, node, 0); }
+
+static Callbacks callbacks = {claim, init, release, prepare, invoke, finish};
 
 /* The Python that this library was installed for: PREFIX/lib/python3.N/... has PREFIX/bin/python3. */
 static const char *find_python(char *path, size_t size) {
   Dl_info self;
   if (getenv("LITEKILN_PYTHON")) return getenv("LITEKILN_PYTHON");
   char resolved[PATH_MAX], *end = NULL;
-  char *library = dladdr(callbacks, &self) ? realpath(self.dli_fname, resolved) : NULL;
+  char *library = dladdr(&callbacks, &self) ? realpath(self.dli_fname, resolved) : NULL;
   for (char *at = library; at && (at = strstr(at, "/lib/python3")); at++) end = at;
   if (end) snprintf(path, size, "%.*s/bin/python3", (int)(end - library), library);
   return end && !access(path, X_OK) ? path : "python3";
@@ -100,7 +115,7 @@ void *tflite_plugin_create_delegate(char **keys, char **values, int count, void 
   pthread_once(&once, start_python);
   if (!is_running() && report)
     report("litekiln: cannot start Python; set LITEKILN_PYTHON to one that has litekiln and a shared libpython\n");
-  return (void *)call(0, "create", keys, values, count, report, callbacks);
+  return (void *)call(0, "create", keys, values, count, report, &callbacks);
 }
 
 void tflite_plugin_destroy_delegate(void *delegate) { release(NULL, delegate); }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from litekiln.kernels import host
 from litekiln.kernels.cache import Artifact, Cache
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Library:
 
     def keep_forever(self) -> Library:
         """Leave the code mapped while Python exits, for threads that are still running it."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        host.keep_forever(self)
         return self
 
 

@@ -21,7 +21,7 @@ from litekiln.kernels.llvm.function import Module
 from litekiln.lowering import graph_lowering as lowering
 from litekiln.partitioning import backends, partition
 from litekiln.plugin import observe
-from litekiln.tflite import fast_invoke as gate
+from litekiln.tflite import fast_invoke
 from tests.delegate.models import integers, quantized_network, split_network, start
 from tests.support import model_bytes, seeded_inputs
 from tests.support.case import assert_matches
@@ -223,6 +223,6 @@ def test_the_thread_count_that_a_program_gets(monkeypatch, option, wanted, usabl
     spy = signature(lambda state, tensors, threads: counts.append(threads) or 0)
     entry = Entry(ctypes.cast(spy, ctypes.c_void_p).value, 0)
     monkeypatch.setattr(partition, "usable_processors", lambda: usable)
-    monkeypatch.setattr(partition, "Plan", lambda _, *rest: gate.Plan(entry, *rest))
+    monkeypatch.setattr(partition, "FastPath", lambda _, *rest: fast_invoke.FastPath(entry, *rest))
     run_steps(delegated(MODEL, options={"number-of-threads": option}, num_threads=wanted), STEPS[:1])
     assert counts == [expected]

@@ -92,7 +92,7 @@ def test_inferences_stay_native_unless_an_option_must_see_them(tmp_path):
         with observe() as observation:
             interpreter = delegated(model_bytes(GRAPH), options=options)
         interpreter.allocate_tensors()
-        assert (observation.partitions[0].variant.plan is not None) == is_native
+        assert (observation.partitions[0].variant.fast_path is not None) == is_native
 
 
 def test_the_delegate_imports_no_diagnostics():
