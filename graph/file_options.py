@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from litekiln.graph.errors import UnsupportedError
@@ -45,6 +46,20 @@ def read_options(code: str, is_custom: bool, stored: Any) -> Options:
         }
     except UnsupportedError:
         return raw
+
+
+def unread_options(options: Options, stored: Any) -> list[str]:
+    """The fields that a schema operator sets, and that the `options` read from it lack."""
+    table = stored.builtinOptions
+    if table is None or not options or RAW in options:
+        return []
+    known = set(map(_camel_case, options))
+    defaults = vars(type(table)())
+    return [
+        name
+        for name, value in vars(table).items()
+        if name not in known and not np.array_equal(value, defaults[name])
+    ]
 
 
 def write_options(operator: Operator, is_custom: bool, stored: Any) -> None:

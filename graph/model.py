@@ -27,6 +27,16 @@ class Sparsity:
     levels: tuple[SparseLevel, ...]
 
 
+@dataclass(frozen=True)
+class Blockwise:
+    """Quantization with a scale for each block of elements. Other tensors of the graph hold the scales."""
+
+    scales: int
+    zero_points: int  # or ABSENT
+    block_size: int  # along the last axis
+    block_shape: tuple[int, ...] = ()  # where blocks span several axes
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     name: str
@@ -35,6 +45,8 @@ class Tensor:
     is_variable: bool = False
     signature: Shape | None = None  # the shape with -1 on each free axis
     sparsity: Sparsity | None = None
+    blockwise: Blockwise | None = None
+    calibration: tuple[Array, Array] | None = None  # the least and greatest values that a quantizer saw
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +58,7 @@ class Operator:
     version: int = 1
     intermediates: tuple[int, ...] = ()
     is_custom: bool = False
+    mutates: tuple[bool, ...] = ()  # for each input, whether it is a variable that is written; seldom stated
 
 
 @dataclass(eq=False)
@@ -75,3 +88,4 @@ class Model:
     signatures: list[Signature] = field(default_factory=list)
     description: str = "litekiln"
     metadata: dict[str, bytes] = field(default_factory=dict)
+    omissions: list[str] = field(default_factory=list)  # what its file holds that these classes cannot

@@ -11,12 +11,23 @@ from ai_edge_litert import schema_py_generated as schema
 from litekiln.graph.builtins import CUSTOM, builtin_name
 from litekiln.graph.errors import ParseError
 from litekiln.graph.fields import FILE_TYPES
-from litekiln.graph.file_options import read_options
-from litekiln.graph.model import ABSENT, Graph, Model, Operator, Signature, SparseLevel, Sparsity, Tensor
+from litekiln.graph.file_options import read_options, unread_options
+from litekiln.graph.model import (
+    ABSENT,
+    Blockwise,
+    Graph,
+    Model,
+    Operator,
+    Signature,
+    SparseLevel,
+    Sparsity,
+    Tensor,
+)
 from litekiln.graph.storage import from_bytes
 from litekiln.graph.tensor import Array, DType, Quantization, TensorInfo
 
 IDENTIFIER = b"TFL3"  # bytes 4 to 8 of every .tflite file
+_BLOCKWISE = 2  # in the schema's QuantizationDetails
 
 
 def read_model(content: bytes) -> Model:
@@ -49,6 +60,7 @@ class _Reader:
     def __init__(self, content: bytes) -> None:
         self.content = content
         self.root = schema.ModelT.InitFromPackedBuf(content, 0)
+        self.omissions: list[str] = []
 
     def model(self) -> Model:
         root = self.root
@@ -60,6 +72,7 @@ class _Reader:
             [_signature(signature, subgraphs) for signature in root.signatureDefs or ()],
             _text(root.description),
             {_text(entry.name): self.buffer(entry.buffer).tobytes() for entry in root.metadata or ()},
+            self.omissions,
         )
 
     def buffer(self, index: int) -> Array:
@@ -76,6 +89,8 @@ class _Reader:
             self.tensor(tensor, index in computed) for index, tensor in enumerate(stored.tensors or ())
         ]
         read = {index for operator in operators for index in operator.inputs + operator.intermediates}
+        for blocks in filter(None, (tensor.blockwise for tensor in tensors)):
+            read.update((blocks.scales, blocks.zero_points))
         for index in (read - {ABSENT}).union(computed, outputs):
             if not 0 <= index < len(tensors):
                 raise ParseError(f"the .tflite file names tensor {index}, but has {len(tensors)} tensors")
@@ -91,7 +106,18 @@ class _Reader:
             data = from_bytes(raw, dtype, None if sparsity else info.size)
             data = data if sparsity else data.reshape(info.shape)
         signature = _integers(stored.shapeSignature) or None
-        return Tensor(_text(stored.name), info, data, bool(stored.isVariable), signature, sparsity)
+        name = _text(stored.name)
+        self.omissions += [f"the {field} of tensor {name!r}" for field in _unread_fields(stored)]
+        return Tensor(
+            name,
+            info,
+            data,
+            bool(stored.isVariable),
+            signature,
+            sparsity,
+            _blockwise(stored.quantization),
+            _calibration(stored.quantization),
+        )
 
     def operator(self, stored: Any) -> Operator:
         entry = self.root.operatorCodes[stored.opcodeIndex]
@@ -101,14 +127,17 @@ class _Reader:
             stored.customOptions = self.content[stored.largeCustomOptionsOffset :][
                 : stored.largeCustomOptionsSize
             ]
+        options = read_options(code, number == CUSTOM, stored)
+        self.omissions += [f"option {name} of {code}" for name in unread_options(options, stored)]
         return Operator(
             code,
             _integers(stored.inputs),
             _integers(stored.outputs),
-            read_options(code, number == CUSTOM, stored),
+            options,
             entry.version,
             _integers(stored.intermediates),
             is_custom=number == CUSTOM,
+            mutates=tuple(map(bool, _integers(stored.mutatingVariableInputs))),
         )
 
 
@@ -119,6 +148,31 @@ def _quantization(stored: Any) -> Quantization | None:
     if stored.zeroPoint is not None and len(stored.zeroPoint):
         zero_points[:] = stored.zeroPoint  # one zero point may stand for all
     return Quantization(stored.scale, zero_points, stored.quantizedDimension)
+
+
+def _blockwise(stored: Any) -> Blockwise | None:
+    if stored is None or stored.detailsType != _BLOCKWISE:
+        return None
+    blocks = stored.details
+    shape = _integers(getattr(blocks, "blockShape", None))  # older schemas lack it
+    return Blockwise(blocks.scales, blocks.zeroPoints, blocks.blockSize, shape)
+
+
+def _calibration(stored: Any) -> tuple[Array, Array] | None:
+    if stored is None or stored.min is None or stored.max is None:
+        return None
+    return stored.min, stored.max
+
+
+def _unread_fields(tensor: Any) -> list[str]:
+    """What a stored tensor has that `Tensor` has no place for."""
+    details = tensor.quantization.detailsType if tensor.quantization else 0
+    present = {
+        "custom or multi-axis quantization": details not in (0, _BLOCKWISE),
+        "external buffer": getattr(tensor, "externalBuffer", 0),
+        "variant types": tensor.variantTensors,
+    }
+    return [field for field, is_present in present.items() if is_present]
 
 
 def _sparsity(stored: Any) -> Sparsity:

@@ -19,7 +19,7 @@ from litekiln.graph.file_options import write_options
 from litekiln.graph.model import ABSENT, Graph, Model, Operator, Signature, SparseLevel, Sparsity, Tensor
 from litekiln.graph.options import CUSTOM_OPERATORS, with_defaults
 from litekiln.graph.storage import as_stored
-from litekiln.graph.tensor import Array, DType, Quantization
+from litekiln.graph.tensor import Array, DType
 from litekiln.graph.versions import needed_version
 
 _SCHEMA_VERSION = 3
@@ -83,6 +83,8 @@ class _Writer:
         self.codes: dict[tuple[int, str | None, int], int] = {}  # (number, custom name, version) -> index
 
     def write(self, model: Model) -> memoryview:
+        if model.omissions:
+            raise UnsupportedError(f"rewriting the model would lose {model.omissions[0]}")
         root = _table(
             "Model",
             version=_SCHEMA_VERSION,
@@ -132,7 +134,7 @@ class _Writer:
             hasRank=True,
             type=file_type_number(info.dtype),
             buffer=0 if tensor.data is None else self.buffer(tensor.data, info.dtype),
-            quantization=info.quantization and _quantization(info.quantization),
+            quantization=_quantization(tensor),
             isVariable=tensor.is_variable,
             shapeSignature=None if tensor.signature is None else list(tensor.signature),
             sparsity=tensor.sparsity and _sparsity(tensor.sparsity),
@@ -153,6 +155,7 @@ class _Writer:
             inputs=list(operator.inputs),
             outputs=list(operator.outputs),
             intermediates=list(operator.intermediates) or None,
+            mutatingVariableInputs=list(operator.mutates) or None,
         )
         write_options(operator, number == CUSTOM, stored)
         return stored
@@ -168,13 +171,24 @@ def _operator_code(number: int, custom_name: str | None, version: int) -> Any:
     )
 
 
-def _quantization(quantization: Quantization) -> Any:
-    return _table(
-        "QuantizationParameters",
-        scale=np.asarray(quantization.scales, np.float32),
-        zeroPoint=np.asarray(quantization.zero_points, np.int64),
-        quantizedDimension=quantization.axis,
-    )
+def _quantization(tensor: Tensor) -> Any:
+    fields: dict[str, Any] = {}
+    if affine := tensor.info.quantization:
+        fields["scale"] = np.asarray(affine.scales, np.float32)
+        fields["zeroPoint"] = np.asarray(affine.zero_points, np.int64)
+        fields["quantizedDimension"] = affine.axis
+    if tensor.calibration:
+        fields["min"], fields["max"] = tensor.calibration
+    if blocks := tensor.blockwise:
+        fields["detailsType"] = schema.QuantizationDetails.BlockwiseQuantization
+        fields["details"] = _table(
+            "BlockwiseQuantization",
+            scales=blocks.scales,
+            zeroPoints=blocks.zero_points,
+            blockSize=blocks.block_size,
+            blockShape=list(blocks.block_shape) or None,
+        )
+    return _table("QuantizationParameters", **fields) if fields else None
 
 
 def _sparsity(sparsity: Sparsity) -> Any:

@@ -137,7 +137,7 @@ class Partition:
                 context.fold(tensor, variant.folded[tensor])
             elif not is_running:
                 context.resize(tensor, shape)
-            elif context.shape(tensor) != shape or not context.data(tensor):
+            elif context.shape(tensor) != shape or (all(shape) and not context.data(tensor)):
                 context.make_dynamic(tensor)
                 context.resize(tensor, shape)
         if variant.folded and variant is not previous:  # a gate checks shapes, not values

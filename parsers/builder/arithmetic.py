@@ -53,6 +53,27 @@ def clip(value: Value, least: Value | float | None, greatest: Value | float | No
     return value if greatest is None else apply("MINIMUM", value, greatest)
 
 
+def extreme(code: str, left: Value, right: Value) -> Value:
+    """MAXIMUM or MINIMUM, and NaN where either operand is. TfLite's kernels may return the other one."""
+    result = apply(code, left, right)
+    if not left.dtype.is_float or _are_nan_together(left, right):
+        return result
+    for operand in (left, right):
+        if operand.data is None or np.isnan(operand.data).any():
+            result = apply("SELECT_V2", apply("NOT_EQUAL", operand, operand), operand, result)
+    return result
+
+
+def _are_nan_together(left: Value, right: Value) -> bool:
+    """Whether one is a function of the other that makes no NaN of its own, as in a leaky ReLU."""
+    curve = left.curves.get(right, right.curves.get(left))
+    return curve is not None and not np.isnan(curve).any()
+
+
+def is_infinite(value: Value) -> Value:
+    return apply("EQUAL", apply("ABS", value), np.inf)
+
+
 def erf(value: Value) -> Value:
     square = apply("SQUARE", value)
     polynomial = value.like(_ERF[0])

@@ -171,6 +171,12 @@ def pad(value: Value, margins: Margins, mode: str = "constant", fill: Value | fl
     check(len(margins) == value.rank, f"{len(margins)} pairs of paddings do not suit shape {value.shape}")
     sides = list(zip(value.shape, margins, strict=True))
     check_size([before + size + after for size, (before, after) in sides])
+    if mode == "constant" and any(
+        max(0, -before) + max(0, -after) >= size > 0 for size, (before, after) in sides
+    ):
+        # Nothing of the input is left, and the crop may reach into the other side's padding.
+        filler = reshape(fill if isinstance(fill, Value) else value.like(fill), ())
+        return expand(filler, [before + size + after for size, (before, after) in sides])
     value = select(value, [range(max(0, -before), size + min(0, after)) for size, (before, after) in sides])
     margins = [(max(0, before), max(0, after)) for before, after in margins]
     if not np.any(margins):

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 
+import numpy as np
+
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.tensor import DType
 from litekiln.parsers.builder import arithmetic
-from litekiln.parsers.builder.movement import along_axis, unsqueeze
+from litekiln.parsers.builder.movement import along_axis, squeeze, unsqueeze
 from litekiln.parsers.builder.value import Value, apply
 from litekiln.parsers.onnx.tensors import element_type
 from litekiln.parsers.source import Node, Translator, elementwise, unary
 
+_LARGEST = float(np.finfo(np.float32).max)
 _SAME_UNARY = "Abs Ceil Cos Exp Floor Log Neg Relu Round Sign Sin Sqrt Tanh"
 _UNARY = {
     **{name: name.upper() for name in _SAME_UNARY.split()},
@@ -45,6 +48,10 @@ def _binary(code: str, node: Node) -> Value:
 
 def _variadic(code: str, node: Node) -> Value:
     return reduce(partial(apply, code), node.inputs())
+
+
+def _extreme(code: str, node: Node) -> Value:
+    return reduce(partial(arithmetic.extreme, code), node.inputs())
 
 
 def _pow(node: Node) -> Value:
@@ -129,9 +136,12 @@ def _reduced_axes(node: Node) -> list[int]:
 
 def _log_sum_exp(node: Node) -> Value:
     value, axes, keep = node.input(), _reduced_axes(node), node.get("keepdims", 1)
-    greatest = arithmetic.reduce("REDUCE_MAX", value, axes)
-    result = apply("LOG", arithmetic.reduce("SUM", apply("EXP", value - greatest), axes)) + greatest
-    return arithmetic.reduce("SUM", result, axes, keep)
+    # Kept finite, since an infinity less itself is NaN.
+    shift = arithmetic.clip(arithmetic.reduce("REDUCE_MAX", value, axes), -_LARGEST, _LARGEST)
+    logarithm = apply("LOG", arithmetic.reduce("SUM", apply("EXP", value - shift), axes))
+    # TfLite's ADD would clamp an infinity to the largest float.
+    result = apply("SELECT_V2", arithmetic.is_infinite(logarithm), logarithm, logarithm + shift)
+    return result if keep else squeeze(result, axes)
 
 
 def _arg_extreme(code: str, node: Node) -> Value:
@@ -171,9 +181,9 @@ TRANSLATORS: dict[str, Translator] = {
     "Identity": Node.input,
     "IsNaN": unary(lambda value: apply("NOT_EQUAL", value, value)),
     "LeakyRelu": lambda node: apply("LEAKY_RELU", node.input(), alpha=node.get("alpha", 0.01)),
-    "Max": partial(_variadic, "MAXIMUM"),
+    "Max": partial(_extreme, "MAXIMUM"),
     "Mean": lambda node: _variadic("ADD", node) / len(node.inputs()),
-    "Min": partial(_variadic, "MINIMUM"),
+    "Min": partial(_extreme, "MINIMUM"),
     "Mish": unary(lambda value: value * apply("TANH", arithmetic.softplus(value))),
     "Mod": _mod,
     "Pow": _pow,

@@ -29,7 +29,7 @@ _COORDINATES: dict[str, Callable[[Any, _Axis], Any]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda x, axis: _half_pixel(x, axis) + (axis.extent - axis.size / axis.scale) / 2,
     "pytorch_half_pixel": lambda x, axis: _half_pixel(x, axis) if axis.size > 1 else x,
-    "align_corners": lambda x, axis: x * (axis.extent - 1) / ((axis.extent * axis.scale - 1) or 1),
+    "align_corners": lambda x, axis: x * (axis.extent - 1) / ((axis.size - 1) or 1),
     "asymmetric": lambda x, axis: x / axis.scale,
     "tf_half_pixel_for_nn": lambda x, axis: (x + 0.5) / axis.scale,
 }
@@ -80,9 +80,14 @@ def _resize(node: Node) -> Value:
         "coordinate_transformation_mode", _COORDINATES, "asymmetric" if old else "half_pixel"
     )
     rounding = node.choose("nearest_mode", _ROUNDINGS, "floor" if old else "round_prefer_floor")
-    coordinates = [locate(np.arange(axis.size, dtype=np.float64), axis) for axis in _axes(node)]
+    axes = _axes(node)
+    coordinates = [locate(np.arange(axis.size, dtype=np.float64), axis) for axis in axes]
+    # Before there was a choice, a shrinking axis was rounded up.
+    roundings = [np.ceil if old and axis.scale < 1 else rounding for axis in axes]
     # Rounding to float32 first keeps a coordinate that should be whole from falling just short of that.
-    nearest = [rounding(along.astype(np.float32)) for along in coordinates]
+    nearest = [
+        to_whole(along.astype(np.float32)) for to_whole, along in zip(roundings, coordinates, strict=True)
+    ]
     return resample(node.input(), coordinates if linear else nearest, linear)
 
 

@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import flatbuffers
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from litekiln.graph import DType, Quantization, TensorInfo
 from litekiln.graph.builder import GraphBuilder
 from litekiln.graph.errors import InvalidArgumentError, LayerValidationError, ParseError, UnsupportedError
 from litekiln.graph.fields import Choice, Integers, Text
-from litekiln.graph.model import Graph, Model, Operator, Signature, Tensor
+from litekiln.graph.model import Blockwise, Graph, Model, Operator, Signature, Tensor
 from litekiln.graph.options import CUSTOM_OPERATORS, OPERATORS, RAW, layout_of, with_defaults
+from litekiln.graph.pruning import prune
 from litekiln.graph.reader import read_model
 from litekiln.graph.sparsity import densify, sparsify
 from litekiln.graph.writer import write_model
@@ -168,3 +171,27 @@ def test_bad_graphs_are_not_written():
         write_model(
             Graph([Tensor("x", TensorInfo((2**29,), DType.FLOAT32), np.broadcast_to(np.float32(0), 2**29))])
         )
+
+
+def test_blockwise_scales_and_calibration_survive_pruning_and_rewriting():
+    builder, scales = GraphBuilder(), np.float16([[0.5, 0.25]])
+    builder.constant(np.float32(0))  # unused, so that pruning renumbers the rest
+    blocks = Blockwise(builder.constant(scales), -1, 32)
+    limits = (np.float32([-1]), np.float32([2]))
+    weights = Tensor("w", TensorInfo((1, 64), DType.INT4), np.ones((1, 64), np.int8), blockwise=blocks)
+    x = builder.input("x", TensorInfo((1, 64), DType.FLOAT32))
+    y = builder.add("FULLY_CONNECTED", [x, builder.tensor(replace(weights, calibration=limits))])
+    graph = round_trip(prune(builder.finish([y])))
+    kept = graph.tensors[graph.operators[0].inputs[1]]
+    assert (kept.blockwise, kept.calibration) == (Blockwise(0, -1, 32), limits)
+    np.testing.assert_array_equal(graph.tensors[0].data, scales)
+
+
+def test_a_model_is_not_rewritten_without_a_field_that_it_had():
+    root = schema.ModelT.InitFromPackedBuf(write_model(Graph([Tensor("x", VECTOR)], [], [0], [0])), 0)
+    custom = root.subgraphs[0].tensors[0].quantization = schema.QuantizationParametersT()
+    custom.detailsType, custom.details = 1, schema.CustomQuantizationT()
+    packer = flatbuffers.Builder()
+    packer.Finish(root.Pack(packer), b"TFL3")
+    with pytest.raises(UnsupportedError, match=r"would lose the custom .* quantization of tensor 'x'"):
+        write_model(read_model(bytes(packer.Output())))

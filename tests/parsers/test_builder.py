@@ -70,7 +70,7 @@ def converted(body):
         ("a = Mul(x, k) y = Max(a, x)", "LEAKY_RELU"),
         ("y = Clip(x, zero, six)", "RELU6"),
         # Curves that are only nearly those of an activation stay as they are.
-        ("y = Max(x, tiny)", "MAXIMUM"),
+        ("y = Clip(x, tiny)", "MAXIMUM"),
         ("y = Clip(x, zero, far)", "RELU MINIMUM"),
         ("a = HardSigmoid(x) y = Mul(x, a)", "MUL ADD MINIMUM MUL"),
         ("a = MatMul(x, square) b = Add(row, a) y = Relu(b)", "FULLY_CONNECTED"),

@@ -62,6 +62,35 @@ def test_local_response_of_odd_and_even_sizes(size):
     assert_close(run_stock(network, IMAGE), [x / (2 + 0.5 / size * sums) ** 0.75])
 
 
+NAN, INF = np.nan, np.inf
+ALIGNED = 'mode="linear", coordinate_transformation_mode="align_corners"'
+
+
+@pytest.mark.parametrize(
+    ("body", "opset", "x", "constant", "expected"),
+    [
+        (f"Resize<{ALIGNED}>(x, , c)", 19, range(1, 10), [0.5], [1, 11 / 3, 19 / 3, 9]),
+        ("Resize(x, c)", 10, range(1, 9), [0.75], [1, 3, 4, 5, 7, 8]),
+        ("Pad(x, c)", 19, [1, 2, 3], [-4, 3], [0, 0]),
+        ("Pad(x, c)", 19, [1, 2, 3], [2, -4], [0]),
+        ("Max(x, c)", 19, [NAN, 1, 5], [1, NAN, 2], [NAN, NAN, 5]),
+        ("Min(c, x)", 19, [NAN, 1, 5], [1, NAN, 2], [NAN, NAN, 2]),
+        ("Max(x, c)", 19, [NAN, -1], 0.0, [NAN, 0]),
+        ("ReduceLogSumExp(x, c)", 19, [[-INF, -INF], [0, -INF], [INF, 1]], [1], [[-INF], [0], [INF]]),
+    ],
+)
+def test_edge_values(body, opset, x, constant, expected):
+    inputs = {"x": np.array(x, np.float32)}
+    network = parse_onnx(onnx_model(f"y = {body}", inputs, {"c": constant}, opset=opset))
+    for run in (run_stock, run_claimed):
+        np.testing.assert_allclose(run(network, inputs)[0], np.float32(expected), rtol=1e-6, strict=True)
+
+
+def test_an_empty_output():
+    network = parse_onnx(onnx_model("y = Slice(x, far, far)", IMAGE, {"far": [9]}))
+    assert_close(run_claimed(network, IMAGE), [IMAGE["x"][9:]])
+
+
 def test_top_k():
     model = "y, n = TopK<axis=1, largest=0>(x, k)", IMAGE, {"k": [2]}, "y n"
     assert_close(run_stock(parse_onnx(onnx_model(*model)), IMAGE), onnx_reference(*model))
