@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import argparse
-import functools
-import importlib.abc
-import importlib.machinery
+import atexit
 import importlib.util
-import inspect
 import os
 import runpy
+import shutil
 import sys
+import tempfile
 import traceback
-from collections.abc import Mapping, Sequence
-from types import ModuleType
-from typing import Any
+from pathlib import Path
 
-from litekiln import library_path
 from litekiln.cli.flags import add_delegate_options, delegate_options
+from litekiln.cli.interception import Request, intercept_here_and_below
 from litekiln.graph.errors import InvalidArgumentError
 
-RUNTIMES = ("ai_edge_litert.interpreter", "tflite_runtime.interpreter", "tensorflow.lite.python.interpreter")
+_NO_INTERPRETER = (
+    "litekiln: warning: the delegate was not used, as the app created no Interpreter of ai_edge_litert, "
+    "tflite_runtime or tensorflow in any Python that has litekiln"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [DELEGATE OPTIONS] (APP.py | -m MODULE) [ARGS...]"
     parser.epilog = "It exits with the app's own code."
-    parser.add_argument("app", nargs=argparse.REMAINDER, metavar="APP.py ARGS", help="a script to run")
+    parser.add_argument(
+        "app", nargs=argparse.REMAINDER, metavar="APP.py ARGS", help="a Python script, here or on PATH"
+    )
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, as `python -m` does"
     )
@@ -34,61 +36,66 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, is_module = delegate_options(arguments), arguments.module is not None
+    options = delegate_options(arguments)
+    is_module = arguments.module is not None
     command = [*(arguments.module or ()), *arguments.app]
     if not command:
         raise InvalidArgumentError("give a script, or -m and a module")
-    if not is_module and not os.path.exists(command[0]):
-        raise InvalidArgumentError(f"{command[0]}: no such file")
-    sys.argv = command
-    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
-    if is_module and not importlib.util.find_spec(command[0].lstrip(".").partition(".")[0]):
-        raise InvalidArgumentError(f"there is no module {command[0]!r}")
-    sys.meta_path.insert(0, _RuntimeFinder(options))
-    for name in sys.modules.keys() & RUNTIMES:
-        _add_delegate(sys.modules[name], options)
+    if is_module:
+        app = command[0]
+        sys.path[0] = os.getcwd()
+        _require_module(app)
+    else:
+        app = _find_script(command[0])
+        sys.path[0] = os.path.dirname(os.path.realpath(app))
+    sys.argv = [app, *command[1:]]
+    intercept_here_and_below(Request(options, _watch_for_an_interpreter()))
     try:
         if is_module:
-            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+            runpy.run_module(app, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(command[0], run_name="__main__")
+            runpy.run_path(app, run_name="__main__")
     except Exception:  # the app's own, which must not be shortened to a line as litekiln's are
         traceback.print_exc()
         return 1
     return 0
 
 
-class _RuntimeFinder(importlib.abc.MetaPathFinder):
-    """Patches a runtime when the app imports it. Two runtimes cannot always share a process."""
-
-    def __init__(self, options: Mapping[str, str]) -> None:
-        self._options = options
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in RUNTIMES else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                _add_delegate(module, self._options)
-
-            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
-        return spec
+def _require_module(name: str) -> None:
+    package = name.lstrip(".").partition(".")[0]
+    if not importlib.util.find_spec(package):
+        raise InvalidArgumentError(f"there is no module {name!r}")
 
 
-def _add_delegate(runtime: ModuleType, options: Mapping[str, str]) -> None:
-    """It goes behind the app's own delegates, and takes what they leave."""
-    create = runtime.Interpreter.__init__
-    delegate = functools.cache(lambda: runtime.load_delegate(library_path(), dict(options)))
+def _find_script(name: str) -> str:
+    """What `python NAME` would run, or else the Python script that a shell would find on PATH."""
+    if os.path.exists(os.path.join(name, "__main__.py") if os.path.isdir(name) else name):
+        return name
+    found = shutil.which(name)
+    if found is None:
+        raise InvalidArgumentError(f"{name}: no such script, here or on PATH")
+    try:
+        compile(Path(found).read_bytes(), found, "exec")
+    except (SyntaxError, ValueError):
+        raise InvalidArgumentError(f"{found} is not a Python script; give the one that it runs") from None
+    return found
 
-    @functools.wraps(create)
-    def create_with_delegate(*positional: Any, **named: Any) -> None:
-        call = inspect.signature(create).bind(*positional, **named)
-        own = call.arguments.get("experimental_delegates") or ()
-        call.arguments["experimental_delegates"] = [*own, delegate()]
-        create(*call.args, **call.kwargs)
 
-    runtime.Interpreter.__init__ = create_with_delegate
+def _watch_for_an_interpreter() -> str | None:
+    """Make the request's marker, and warn at exit if no process has deleted it.
+
+    This handler is registered before the app's own, so it runs after multiprocessing has joined its workers.
+    """
+    try:
+        descriptor, marker = tempfile.mkstemp(prefix="litekiln-exec-")
+    except OSError:  # the app must run on a read-only file system too
+        return None
+    os.close(descriptor)
+    atexit.register(_warn_if_still_there, marker, os.getpid())
+    return marker
+
+
+def _warn_if_still_there(marker: str, owner: int) -> None:
+    if os.getpid() == owner and os.path.exists(marker):  # a forked child inherits this handler
+        os.unlink(marker)
+        print(_NO_INTERPRETER, file=sys.stderr)
