@@ -69,6 +69,7 @@ def test_names_reach_the_terminal_as_text(litekiln, command):
     assert litekiln(command, awkward_network(), "--json").json["outputs"][0]["name"] == f"../{AWKWARD}"
 
 
+@pytest.mark.needs("dot")
 def test_inspect_prints_reasons_fusions_and_a_drawing(litekiln):
     arguments = "inspect", quantized_network(), "--exclude-operators", "MAX_POOL_2D"
     printed = litekiln(*arguments, "--dot", "graph.dot").out

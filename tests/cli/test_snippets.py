@@ -63,6 +63,6 @@ def test_the_marked_snippets_run(page, folder):
     functions = f'python() {{ {python} "$@"; }}; litekiln() {{ python -m litekiln.cli "$@"; }}\n'
     for language, code in snippets:
         script = functions + code.replace("uv run ", "")
-        command = [sys.executable, "-c", code] if language == "python" else ["bash", "-ec", script]
+        command = [sys.executable, "-c", code] if language == "python" else ["/bin/sh", "-ec", script]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"

@@ -1,19 +1,12 @@
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
+from tests.support.programs import require_programs
 
 PROJECT = Path(__file__).parents[2]
 # Tests redirect the user's cache folder, but downloads should still be kept from one run to the next.
 _DOWNLOADS = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")}
-
-
-def require_programs(*names):
-    for name in names:
-        if not shutil.which(name):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
 
 def run(*command, cwd=None, variables=None):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.hosts.commands import PROJECT, require_programs, run
+from tests.hosts.commands import PROJECT, run
+from tests.support.programs import require_programs
 
 pytestmark = pytest.mark.slow
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates on an x86-64 machine")

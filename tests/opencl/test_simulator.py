@@ -1,14 +1,11 @@
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("oclgrind") or os.environ.get("CI")), reason="needs Oclgrind"
-)
+pytestmark = pytest.mark.needs("oclgrind")
 
 
 def reports(log, selection, *plugins):

@@ -1,7 +1,6 @@
 """What Clang makes of the kernels for GPUs that the tests do not have. PoCL's package brings Clang along."""
 
 import glob
-import os
 import subprocess
 from dataclasses import replace
 
@@ -15,14 +14,15 @@ from tests.opencl.support import Sketch
 from tests.opencl.test_schedules import convolve
 
 CLANGS = sorted(glob.glob("/usr/bin/clang-1[5-9]") + glob.glob("/usr/bin/clang-[2-9][0-9]"))
-pytestmark = pytest.mark.skipif(not (CLANGS or os.environ.get("CI")), reason="needs Clang")
+CLANG = CLANGS[-1] if CLANGS else "clang-15"
+pytestmark = pytest.mark.needs(CLANG)
 
 
 def compiled(dtype, dot, *flags):
     sketch = Sketch()
     sketch.finish([convolve(sketch, sketch.input((1, 56, 56, 64), dtype), 64, taps=3)])
     source = Compiler(sketch.computation, replace(DEVICES["discrete"], dot=dot)).blueprint().source
-    command = [CLANGS[-1], "-x", "cl", "-O2", "-S", "-o", "-", "-", *flags]
+    command = [CLANG, "-x", "cl", "-O2", "-S", "-o", "-", "-", *flags]
     result = subprocess.run(command, input=source, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout

@@ -26,6 +26,7 @@ def test_it_reports_nodes_partitions_fusions_and_memory(tmp_path):
 
 
 @pytest.mark.parametrize("graph", [split_network(), awkward_network()], ids=["split", "awkward"])
+@pytest.mark.needs("dot")
 def test_the_drawing_is_connected_and_coloured_by_back_end(backend, graph):
     report = litekiln.inspect(model_bytes(graph), backend_options(backend) | EAGER)
     boxes, edges = render(report.dot)
@@ -37,6 +38,7 @@ def test_the_drawing_is_connected_and_coloured_by_back_end(backend, graph):
     assert len(boxes) - 1 in reached
 
 
+@pytest.mark.needs("dot")
 def test_edges_pass_through_views_and_show_residuals():
     builder, x = start((1, 4, 4, 8))
     first = convolve(builder, x)
@@ -63,6 +65,7 @@ def test_every_subgraph_is_reported():
     assert [node.subgraph for node in report.claimed] == [1, 2, 2]
 
 
+@pytest.mark.needs("dot")
 def test_a_model_that_tflite_cannot_prepare_is_still_explained():
     graph = chain("NEG", "ABS", "NEG")
     graph.operators[1] = replace(graph.operators[1], code="Mystery{}", is_custom=True)

@@ -1,12 +1,9 @@
 """Models with awkward names and shapes of flow, and Graphviz as the judge of a drawing."""
 
 import json
-import os
-import shutil
 import subprocess
 
 import numpy as np
-import pytest
 
 from litekiln.graph.builder import GraphBuilder
 from litekiln.graph.model import Model, Signature
@@ -55,8 +52,6 @@ def loop(rounds):
 
 def render(dot):
     """What Graphviz draws: each box's facts and colour by its id, and the edges as pairs of ids."""
-    if not shutil.which("dot") and not os.environ.get("CI"):
-        pytest.skip("Graphviz is not installed")
     drawn = subprocess.run(["dot", "-Tjson"], input=dot, capture_output=True, encoding="utf-8", check=True)
     assert drawn.stderr == ""
     graph, boxes = json.loads(drawn.stdout), {}

@@ -67,6 +67,7 @@ def test_the_detail_chooses_layers_or_timings(capsys, detail, has_graph, count):
     assert ("Graph" in root, len(root)) == (has_graph, count)
 
 
+@pytest.mark.needs("dot")
 def test_each_partition_has_its_own_files_and_names_stay_text(tmp_path):
     graph, dumps = awkward_network(), tmp_path / "new" / "dumps"
     options = {"dump-dir": dumps, "serialize-to-dot": tmp_path / "g.dot", "timeline-profiling": "1"}
