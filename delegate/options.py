@@ -13,7 +13,7 @@ from platformdirs import user_cache_path
 
 from litekiln.graph.builtins import BUILTIN_NUMBERS
 from litekiln.graph.errors import InvalidArgumentError
-from litekiln.graph.options import CUSTOM_OPERATORS
+from litekiln.graph.specs import SPECS
 
 BACKENDS = ("CpuAcc", "GpuAcc", "CpuRef")
 MAX_THREADS = 64
@@ -61,7 +61,7 @@ _LEVELS = {
     "error": logging.ERROR,
     "fatal": logging.CRITICAL,
 }
-_OPERATOR = _one_of({code: code for code in (*BUILTIN_NUMBERS, *CUSTOM_OPERATORS)})._replace(
+_OPERATOR = _one_of({code: code for code in (*BUILTIN_NUMBERS, *SPECS)})._replace(
     description="operator names, such as CONV_2D"
 )
 _NAME = Values("a name", lambda text: text or None)

@@ -10,20 +10,13 @@ import numpy as np
 
 from litekiln.graph.errors import InvalidArgumentError, UnsupportedError
 from litekiln.graph.model import ABSENT, Graph, Operator, Tensor
-from litekiln.graph.options import CUSTOM_OPERATORS, Options, with_defaults
-from litekiln.graph.shapes import infer_shapes, resolve_axis
-from litekiln.graph.shapes.elementwise import COMPARISONS
+from litekiln.graph.options import Options, with_defaults
+from litekiln.graph.shapes import resolve_axis
+from litekiln.graph.specs import infer_shapes, is_known_custom, spec_of
 from litekiln.graph.tensor import Array, DType, Quantization, Shape, TensorInfo
 
 # A tensor's index, values for a new constant, or None for an optional input that is left out.
 Input = int | Array | None
-
-# The input whose type the output takes, where that is not the first.
-_MAIN_INPUT = {
-    **dict.fromkeys(["SPLIT", "SELECT", "SELECT_V2", "FILL", "SCATTER_ND", "EMBEDDING_LOOKUP"], 1),
-    **dict.fromkeys(["TRANSPOSE_CONV", "ONE_HOT"], 2),
-}
-_FIXED_TYPES = {**dict.fromkeys(COMPARISONS, DType.BOOL), "DEQUANTIZE": DType.FLOAT32, "RANK": DType.INT32}
 
 
 class GraphBuilder:
@@ -80,9 +73,7 @@ class GraphBuilder:
         indices = tuple(self._index(item) for item in inputs)
         infos = [None if index == ABSENT else self.info(index) for index in indices]
         options = with_defaults(code, _implied_options(code, infos, options) | options)
-        operator = Operator(
-            code, indices, (), options, version, tuple(intermediates), code in CUSTOM_OPERATORS
-        )
+        operator = Operator(code, indices, (), options, version, tuple(intermediates), is_known_custom(code))
         if shapes is None:
             shapes = infer_shapes(operator, infos, lambda position: self._value(indices[position]))
         dtype, inherited = _element_type(operator, infos, dtype)
@@ -131,7 +122,8 @@ def _implied_options(code: str, inputs: Sequence[TensorInfo | None], given: Opti
 def _element_type(
     operator: Operator, inputs: Sequence[TensorInfo | None], dtype: DType | None
 ) -> tuple[DType, Quantization | None]:
-    main = dict(enumerate(inputs)).get(_MAIN_INPUT.get(operator.code, 0)) or TensorInfo((), DType.FLOAT32)
+    spec = spec_of(operator.code)
+    main = dict(enumerate(inputs)).get(spec.main_input) or TensorInfo((), DType.FLOAT32)
     stated = operator.options.get("output_type") or operator.options.get("out_type")
-    dtype = dtype or stated or _FIXED_TYPES.get(operator.code, main.dtype)
+    dtype = dtype or stated or spec.output_type or main.dtype
     return dtype, main.quantization if dtype is main.dtype else None

@@ -151,7 +151,12 @@ class Integers(Field):
 
 
 class Text(Field):
-    """A string. Only files are read for it."""
+    """A string. C holds a pointer, which is not followed, so only files are read for it."""
+
+    c_format = "P"
+
+    def from_c(self, stored: int) -> str:
+        return str(self.default)
 
     def checked(self, value: Any) -> str:
         return str(value)

@@ -10,13 +10,13 @@ from ai_edge_litert import schema_py_generated as schema
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.model import Operator
 from litekiln.graph.options import (
-    OPERATORS,
     RAW,
     Options,
     decode_custom_options,
     encode_custom_options,
     layout_of,
 )
+from litekiln.graph.specs import SPECS
 
 _RAW_ATTRIBUTES = ("builtinOptionsType", "builtinOptions", "builtinOptions2Type", "builtinOptions2")
 
@@ -35,7 +35,7 @@ def read_options(code: str, is_custom: bool, stored: Any) -> Options:
         except UnsupportedError:
             return {RAW: data}
     raw = {RAW: tuple(getattr(stored, name) for name in _RAW_ATTRIBUTES)}
-    if code not in OPERATORS:
+    if code not in SPECS:
         return raw if stored.builtinOptions or stored.builtinOptions2 else {}
     layout = layout_of(code)
     table = stored.builtinOptions if type(stored.builtinOptions).__name__ == f"{layout.table}T" else None

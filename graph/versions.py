@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from litekiln.graph.options import layout_of
+from litekiln.graph.specs import spec_of
 from litekiln.graph.tensor import DType, TensorInfo
 
 _I4, _I8, _I16, _I32, _I64 = DType.INT4, DType.INT8, DType.INT16, DType.INT32, DType.INT64
@@ -42,10 +42,10 @@ _BY_TYPE: dict[str, dict[DType, int]] = {
         ("TRANSPOSE", {_I8: 2, DType.BOOL: 3, _I16: 5}),
         ("REVERSE_V2", {DType.BOOL: 2, _I8: 3}),
         ("BROADCAST_TO", {_I8: 3, _I16: 3}),
+        ("EMBEDDING_LOOKUP", {_I4: 4}),
     ]
     for code in codes.split()
 }
-_MAIN_INPUT = {"SPLIT": 1, "SELECT": 1, "TRANSPOSE_CONV": 2}
 
 # By the types of the input and of the weights.
 _BY_WEIGHTS = {
@@ -55,7 +55,6 @@ _BY_WEIGHTS = {
     ("FULLY_CONNECTED", DType.FLOAT32, _I8): 3,
     ("FULLY_CONNECTED", _I8, _I4): 10,
     ("FULLY_CONNECTED", _I16, _I4): 13,
-    ("EMBEDDING_LOOKUP", _I32, _I4): 4,
 }
 
 # By the options that differ from their defaults. Fields that old runtimes lack carry their own `since`.
@@ -72,14 +71,14 @@ _BY_OPTION = {
 
 
 def needed_version(code: str, options: Mapping[str, Any], inputs: Sequence[TensorInfo | None]) -> int:
+    spec = spec_of(code)
     types = {position: info.dtype for position, info in enumerate(inputs) if info}
-    main, second = (types.get(position, DType.OTHER) for position in (_MAIN_INPUT.get(code, 0), 1))
-    changed = [
-        field for field in layout_of(code).fields if options.get(field.name) not in (None, field.default)
-    ]
+    main = types.get(spec.main_input, DType.OTHER)
+    weights = types.get(1, DType.OTHER)
+    changed = [field for field in spec.options.fields if options.get(field.name) not in (None, field.default)]
     return max(
         _BY_TYPE.get(code, {}).get(main, 1),
-        _BY_WEIGHTS.get((code, main, second), 1),
+        _BY_WEIGHTS.get((code, main, weights), 1),
         _version_by_operands(code, inputs),
         *[_BY_OPTION.get(code, {}).get(field.name, field.since) for field in changed],
     )

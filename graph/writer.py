@@ -17,7 +17,8 @@ from litekiln.graph.errors import FileAccessError, InvalidArgumentError, Unsuppo
 from litekiln.graph.fields import file_type_number
 from litekiln.graph.file_options import write_options
 from litekiln.graph.model import ABSENT, Graph, Model, Operator, Signature, SparseLevel, Sparsity, Tensor
-from litekiln.graph.options import CUSTOM_OPERATORS, with_defaults
+from litekiln.graph.options import with_defaults
+from litekiln.graph.specs import is_known_custom
 from litekiln.graph.storage import as_stored
 from litekiln.graph.tensor import Array, DType
 from litekiln.graph.versions import needed_version
@@ -142,7 +143,7 @@ class _Writer:
 
     def operator(self, operator: Operator, graph: Graph) -> Any:
         code = operator.code
-        number = CUSTOM if operator.is_custom or code in CUSTOM_OPERATORS else builtin_number(code)
+        number = CUSTOM if operator.is_custom or is_known_custom(code) else builtin_number(code)
         if number is None:
             raise InvalidArgumentError(f"{code!r} is not a builtin operator, and is not marked as custom")
         operator = replace(operator, options=with_defaults(code, operator.options))

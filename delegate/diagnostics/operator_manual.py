@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from litekiln.graph import options
-from litekiln.lowering.registry import OPERATORS
+from litekiln.lowering.registry import DEFINITIONS
 
 _INTRODUCTION = """\
 # Operators
@@ -24,9 +23,9 @@ This page is generated: `uv run python -m litekiln.diagnostics.operator_manual >
 
 def page() -> str:
     rows = []
-    for code, support in sorted(OPERATORS.items(), key=lambda row: (row[0] not in options.OPERATORS, row[0])):
-        version = options.OPERATORS[code].max_version if code in options.OPERATORS else "custom"
-        rows.append(f"| `{code}` | {version} | {support.types} | {support.limits} |\n")
+    for spec, support in sorted(DEFINITIONS.values(), key=lambda row: (row.spec.is_custom, row.spec.name)):
+        version = "custom" if spec.is_custom else spec.max_version
+        rows.append(f"| `{spec.name}` | {version} | {support.types} | {support.limits} |\n")
     return _INTRODUCTION.format(count=len(rows)) + "".join(rows)
 
 

@@ -9,15 +9,15 @@ import numpy as np
 
 from litekiln.graph.errors import LayerValidationError, UnsupportedError
 from litekiln.graph.model import ABSENT, Graph, Operator
-from litekiln.graph.shapes import infer_shapes
 from litekiln.graph.sparsity import densify
+from litekiln.graph.specs import infer_shapes
 from litekiln.graph.tensor import Array, DType, Shape, TensorInfo
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
 from litekiln.kernels.ir.primitives import Computation, Primitive
 from litekiln.lowering.limits import check_options, checked_info
 from litekiln.lowering.node import Input, Node, Operand, require
-from litekiln.lowering.registry import OPERATORS
+from litekiln.lowering.registry import definition_of
 
 # A lazy constant computes its operands recursively, so a long chain of them is cut into short ones.
 LONGEST_LAZY_CHAIN = 16
@@ -47,8 +47,7 @@ class Lowering:
     def add(self, index: int, *, is_claimed: bool = False) -> None:
         """Lower one node, or raise UnsupportedError or LayerValidationError with the reason."""
         operator = self.graph.operators[index]
-        if operator.code not in OPERATORS:
-            raise UnsupportedError(f"{operator.code} is not an operator that litekiln runs")
+        support = definition_of(operator).support
         require(operator.outputs and ABSENT not in operator.outputs, "an output is missing")
         check_options(operator)
         operands = [None if tensor == ABSENT else self._read(tensor) for tensor in operator.inputs]
@@ -59,7 +58,7 @@ class Lowering:
             return
         intermediates = [Operand(self.graph.tensors[tensor].info) for tensor in operator.intermediates]
         node = Node(operator, operands, outputs, Builder(origin=(index,)), intermediates)
-        result = OPERATORS[operator.code].validate(node)
+        result = support.validate(node)
         self._define(operator, outputs, [result] if isinstance(result, Buffer) else result)
         self.primitives += node.build.primitives
         for position, value in node.updates.items():

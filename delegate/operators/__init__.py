@@ -1,1 +1,45 @@
-"""The built-in operators, one family a file."""
+"""The built-in operators, by family. Each file lists its lowerings in `OPERATORS`."""
+
+from litekiln.operators import (
+    activation,
+    binary,
+    comparison,
+    conversion,
+    convolution,
+    gathering,
+    generating,
+    joining,
+    lstm,
+    matrix,
+    normalization,
+    padding,
+    pooling,
+    reduction,
+    reshaping,
+    resizing,
+    slicing,
+    softmax,
+    unary,
+)
+
+FAMILIES = (
+    activation,
+    binary,
+    comparison,
+    conversion,
+    convolution,
+    gathering,
+    generating,
+    joining,
+    lstm,
+    matrix,
+    normalization,
+    padding,
+    pooling,
+    reduction,
+    reshaping,
+    resizing,
+    slicing,
+    softmax,
+    unary,
+)

@@ -14,7 +14,7 @@ from litekiln.graph.tensor import Shape
 from litekiln.kernels.ir.costs import bytes_moved, multiplies
 from litekiln.lowering.graph_lowering import Lowering
 from litekiln.lowering.limits import MAX_NODES
-from litekiln.lowering.registry import OPERATORS
+from litekiln.lowering.registry import DEFINITIONS
 from litekiln.options import Options
 
 # Stand-ins for the free axes of a model whose stored shapes are placeholders at which it cannot run.
@@ -171,12 +171,12 @@ def _try_nodes(subgraph: Subgraph, options: Options, shapes: Mapping[int, Shape]
 
 def _lower(claim: Claim, lowering: Lowering, node: int) -> tuple[str, bool]:
     """The reason to refuse the node, if any, and whether its outputs' shapes are known."""
-    if node in claim.subgraph.unreadable and claim.graph.operators[node].code in OPERATORS:
+    if node in claim.subgraph.unreadable:
         return claim.subgraph.unreadable[node], False
     try:
         lowering.add(node)
     except UnsupportedError as error:
-        return claim.subgraph.unreadable.get(node, str(error)), lowering.pass_over(node)
+        return str(error), lowering.pass_over(node)
     except LayerValidationError as error:
         claim.has_impossible_shapes = True
         return str(error), False
@@ -213,7 +213,7 @@ def _leave_shared_variables(claim: Claim) -> None:
 def _leave_small_fragments(claim: Claim, fragments: Sequence[Fragment]) -> None:
     subgraph, left = claim.subgraph, set(claim.refusals)
     # Beside these, XNNPACK may run a fragment with no boundary. Beside the others, claiming costs no time.
-    joinable = {node for node in left if claim.graph.operators[node].code in OPERATORS}
+    joinable = {node for node in left if claim.graph.operators[node].code in DEFINITIONS}
     for fragment in fragments:
         before = {subgraph.writers.get(tensor) for tensor in fragment.inputs} & left
         if not before or not claim.shape_values.isdisjoint(fragment.outputs):

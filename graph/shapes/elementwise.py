@@ -6,18 +6,8 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from litekiln.graph.shapes.operands import Operands, Rule, check, resolve_axis, with_size
+from litekiln.graph.shapes.operands import Operands, check, resolve_axis, with_size
 from litekiln.graph.tensor import Shape
-
-_UNARY = """
-ABS CAST CEIL COS DENSIFY DEQUANTIZE ELU EXP FLOOR GELU HARD_SWISH LEAKY_RELU LOG LOGICAL_NOT LOGISTIC NEG
-QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 ROUND RSQRT SIGN SIN SQRT SQUARE TANH ZEROS_LIKE
-"""
-_BINARY = """
-ADD DIV FLOOR_DIV FLOOR_MOD LOGICAL_AND LOGICAL_OR MAXIMUM MINIMUM MUL POW PRELU SQUARED_DIFFERENCE SUB
-"""
-_REDUCTIONS = "MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM"
-COMPARISONS = ("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
@@ -36,39 +26,39 @@ def reduction_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
     return tuple(sorted({resolve_axis(int(axis), rank) for axis in axes})) if rank else ()
 
 
-def _unary(operands: Operands) -> Shape:
+def unary(operands: Operands) -> Shape:
     operands.expect(1)
     return operands.shape(0)
 
 
-def _along_last_axis(operands: Operands) -> Shape:
+def along_last_axis(operands: Operands) -> Shape:
     check(operands.shape(0), "the input must not be a scalar")
-    return _unary(operands)
+    return unary(operands)
 
 
-def _local_response(operands: Operands) -> Shape:
+def local_response(operands: Operands) -> Shape:
     operands.expect(1)
     return operands.shape(0, 4)
 
 
-def _binary(operands: Operands) -> Shape:
+def binary(operands: Operands) -> Shape:
     operands.expect(2)
     return broadcast_shape(operands.shape(0), operands.shape(1))
 
 
-def _alike(operands: Operands) -> Shape:
+def all_alike(operands: Operands) -> Shape:
     check(len(operands.inputs) >= 2, f"expected at least 2 inputs, got {len(operands.inputs)}")
     for position in range(1, len(operands.inputs)):
         operands.require_shape(position, operands.shape(0))
     return operands.shape(0)
 
 
-def _atan2(operands: Operands) -> Shape:
+def two_alike(operands: Operands) -> Shape:
     operands.expect(2)
-    return _alike(operands)
+    return all_alike(operands)
 
 
-def _select(operands: Operands) -> Shape:
+def select(operands: Operands) -> Shape:
     """The condition is a scalar, or has the shape of the values, or picks whole rows of them."""
     operands.expect(3)
     condition, chosen, _ = shapes = operands.shapes()
@@ -81,12 +71,12 @@ def _select(operands: Operands) -> Shape:
     return chosen
 
 
-def _select_v2(operands: Operands) -> Shape:
+def select_v2(operands: Operands) -> Shape:
     operands.expect(3)
     return broadcast_shape(*operands.shapes())
 
 
-def _reduce(operands: Operands) -> Shape:
+def reduce(operands: Operands) -> Shape:
     operands.expect(2)
     shape = operands.shape(0)
     axes = reduction_axes(operands.integers(1), len(shape))
@@ -95,7 +85,7 @@ def _reduce(operands: Operands) -> Shape:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
-def _arg_extreme(operands: Operands) -> Shape:
+def arg_extreme(operands: Operands) -> Shape:
     operands.expect(2)
     shape = operands.shape(0)
     axis = resolve_axis(operands.integer(1), len(shape))
@@ -104,32 +94,15 @@ def _arg_extreme(operands: Operands) -> Shape:
     return result
 
 
-def _along_given_axes(operands: Operands) -> Shape:
+def along_given_axes(operands: Operands) -> Shape:
     operands.expect(2)
     (count,), shape = operands.shape(1, 1), operands.shape(0)
     check(count <= len(shape), f"{count} axes are too many for shape {shape}")
     return shape
 
 
-def _cumulative(operands: Operands) -> Shape:
+def cumulative(operands: Operands) -> Shape:
     operands.expect(2)
     operands.require_size(1, 1)
     check(operands.shape(0), "the input must not be a scalar")
     return operands.shape(0)
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(_UNARY.split(), _unary),
-    **dict.fromkeys([*_BINARY.split(), *COMPARISONS], _binary),
-    **dict.fromkeys(_REDUCTIONS.split(), _reduce),
-    **dict.fromkeys(["SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION"], _along_last_axis),
-    "ADD_N": _alike,
-    "ARG_MAX": _arg_extreme,
-    "ARG_MIN": _arg_extreme,
-    "ATAN2": _atan2,
-    "CUMSUM": _cumulative,
-    "LOCAL_RESPONSE_NORMALIZATION": _local_response,
-    "REVERSE_V2": _along_given_axes,
-    "SELECT": _select,
-    "SELECT_V2": _select_v2,
-}

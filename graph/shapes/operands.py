@@ -87,4 +87,4 @@ class Operands:
         return list(zip(amounts[::2], amounts[1::2], strict=True))
 
 
-Rule = Callable[[Operands], Shape | list[Shape]]
+ShapeRule = Callable[[Operands], Shape | list[Shape]]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from litekiln.graph.shapes.elementwise import broadcast_shape
-from litekiln.graph.shapes.operands import Operands, Rule, check
+from litekiln.graph.shapes.operands import Operands, check
 from litekiln.graph.shapes.sliding import check_bias
 from litekiln.graph.tensor import Shape
 
 
-def _fully_connected(operands: Operands) -> Shape:
+def fully_connected(operands: Operands) -> Shape:
     operands.expect(2, 3)
     shape, (units, depth) = operands.shape(0), operands.shape(1, 2)
     check(depth and not math.prod(shape) % depth, f"an input of shape {shape} is not made of rows of {depth}")
@@ -21,7 +21,7 @@ def _fully_connected(operands: Operands) -> Shape:
     return (*shape[:-1], units)
 
 
-def _batch_matmul(operands: Operands) -> Shape:
+def batch_matmul(operands: Operands) -> Shape:
     operands.expect(2)
     left, right = (operands.shape(position, 2, 3, 4, 5) for position in (0, 1))
     rows, left_depth = left[-2:][:: -1 if operands.options["adj_x"] else 1]
@@ -64,21 +64,13 @@ def _basic_lstm(operands: Operands) -> list[Shape]:
     return [(batches, cells), (batches, cells), (batches, depth + cells), (batches, 4 * cells)]
 
 
-def _lstm(operands: Operands) -> Shape | list[Shape]:
+def lstm(operands: Operands) -> Shape | list[Shape]:
     if operands.options["kernel_type"] == "BASIC":
         return _basic_lstm(operands)
     batches, _ = operands.shape(0, 2)
     return (batches, _cell_outputs(operands, batches))
 
 
-def _sequence_lstm(operands: Operands) -> Shape:
+def sequence_lstm(operands: Operands) -> Shape:
     shape = operands.shape(0, 3)
     return (*shape[:2], _cell_outputs(operands, shape[1 if operands.options["time_major"] else 0]))
-
-
-RULES: dict[str, Rule] = {
-    "BATCH_MATMUL": _batch_matmul,
-    "FULLY_CONNECTED": _fully_connected,
-    "LSTM": _lstm,
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": _sequence_lstm,
-}

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from litekiln.graph.shapes.elementwise import broadcast_shape
-from litekiln.graph.shapes.operands import Operands, Rule, check, resolve_axis, with_size
+from litekiln.graph.shapes.operands import Operands, check, resolve_axis, with_size
 from litekiln.graph.tensor import DType, Shape
 
 
@@ -28,7 +28,7 @@ def permutation(axes: Sequence[int], rank: int) -> tuple[int, ...]:
     return resolved
 
 
-def _reshape(operands: Operands) -> Shape:
+def reshape(operands: Operands) -> Shape:
     operands.expect(1, 2)
     if operands.has(1) and operands.info(1).rank == 1 and operands.info(1).dtype is DType.INT32:
         return reshaped(operands.shape(0), operands.vector(1))
@@ -36,7 +36,7 @@ def _reshape(operands: Operands) -> Shape:
     return reshaped(operands.shape(0), () if wanted == (0,) else wanted)  # old files spell a scalar [0]
 
 
-def _squeeze(operands: Operands) -> Shape:
+def squeeze(operands: Operands) -> Shape:
     operands.expect(1)
     shape = operands.shape(0)
     axes = {resolve_axis(axis, len(shape)) for axis in operands.options["squeeze_dims"]}
@@ -49,18 +49,18 @@ def _with_new_axis(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis:])
 
 
-def _expand_dims(operands: Operands) -> Shape:
+def expand_dims(operands: Operands) -> Shape:
     operands.expect(2)
     return _with_new_axis(operands.shape(0), operands.integer(1), 1)
 
 
-def _transpose(operands: Operands) -> Shape:
+def transpose(operands: Operands) -> Shape:
     operands.expect(2)
     shape = operands.shape(0)
     return tuple(shape[axis] for axis in permutation(operands.vector(1), len(shape)))
 
 
-def _concatenation(operands: Operands) -> Shape:
+def concatenation(operands: Operands) -> Shape:
     shapes = operands.shapes()
     if not any(shapes) and operands.options["axis"] == 0:
         return (len(shapes),)
@@ -70,7 +70,7 @@ def _concatenation(operands: Operands) -> Shape:
     return with_size(shapes[0], axis, sum(shape[axis] for shape in shapes))
 
 
-def _pack(operands: Operands) -> Shape:
+def pack(operands: Operands) -> Shape:
     operands.expect(operands.options["values_count"])
     for position in range(1, len(operands.inputs)):
         operands.require_shape(position, operands.shape(0))
@@ -81,7 +81,7 @@ def _padded(shape: Shape, paddings: Sequence[tuple[int, int]]) -> Shape:
     return tuple(before + size + after for size, (before, after) in zip(shape, paddings, strict=True))
 
 
-def _pad(operands: Operands) -> Shape:
+def pad(operands: Operands) -> Shape:
     operands.expect(2, 3)
     if operands.has(2):
         operands.require_size(2, 1)
@@ -89,7 +89,7 @@ def _pad(operands: Operands) -> Shape:
     return _padded(shape, operands.pairs(1, len(shape)))
 
 
-def _mirror_pad(operands: Operands) -> Shape:
+def mirror_pad(operands: Operands) -> Shape:
     operands.expect(2)
     shape, edge = operands.shape(0), operands.options["mode"] == "REFLECT"
     paddings = operands.pairs(1, len(shape))
@@ -98,14 +98,14 @@ def _mirror_pad(operands: Operands) -> Shape:
     return _padded(shape, paddings)
 
 
-def _tile(operands: Operands) -> Shape:
+def tile(operands: Operands) -> Shape:
     operands.expect(2)
     shape = operands.shape(0)
     operands.require_size(1, len(shape))
     return tuple(size * copies for size, copies in zip(shape, operands.integers(1), strict=True))
 
 
-def _broadcast_to(operands: Operands) -> Shape:
+def broadcast_to(operands: Operands) -> Shape:
     operands.expect(2)
     shape, wanted = operands.shape(0), operands.vector(1)
     check(broadcast_shape(shape, wanted) == wanted, f"shape {shape} cannot be broadcast to {wanted}")
@@ -119,13 +119,13 @@ def _block_size(operands: Operands) -> int:
     return block
 
 
-def _space_to_depth(operands: Operands) -> Shape:
+def space_to_depth(operands: Operands) -> Shape:
     block, (batches, height, width, depth) = _block_size(operands), operands.shape(0, 4)
     check(not height % block and not width % block, f"blocks of {block} do not tile {height} by {width}")
     return (batches, height // block, width // block, depth * block**2)
 
 
-def _depth_to_space(operands: Operands) -> Shape:
+def depth_to_space(operands: Operands) -> Shape:
     block, (batches, height, width, depth) = _block_size(operands), operands.shape(0, 4)
     check(not depth % block**2, f"a depth of {depth} is not made of blocks of {block} by {block}")
     return (batches, height * block, width * block, depth // block**2)
@@ -139,7 +139,7 @@ def _blocks_and_margins(operands: Operands) -> tuple[Shape, list[int], list[tupl
     return shape, blocks, operands.pairs(2, len(blocks))
 
 
-def _space_to_batch(operands: Operands) -> Shape:
+def space_to_batch(operands: Operands) -> Shape:
     shape, blocks, paddings = _blocks_and_margins(operands)
     padded = _padded(shape[1:-1], paddings)
     sizes, remainders = zip(*map(divmod, padded, blocks), strict=True)
@@ -147,7 +147,7 @@ def _space_to_batch(operands: Operands) -> Shape:
     return (shape[0] * math.prod(blocks), *sizes, shape[-1])
 
 
-def _batch_to_space(operands: Operands) -> Shape:
+def batch_to_space(operands: Operands) -> Shape:
     shape, blocks, crops = _blocks_and_margins(operands)
     batches, remainder = divmod(shape[0], math.prod(blocks))
     check(not remainder, f"a batch of {shape[0]} is not made of blocks of {blocks}")
@@ -155,13 +155,13 @@ def _batch_to_space(operands: Operands) -> Shape:
     return (batches, *sizes, shape[-1])
 
 
-def _fill(operands: Operands) -> Shape:
+def fill(operands: Operands) -> Shape:
     operands.expect(2)
     operands.require_shape(1, ())
     return operands.vector(0)
 
 
-def _range(operands: Operands) -> Shape:
+def number_range(operands: Operands) -> Shape:
     operands.expect(3)
     for position in range(3):
         operands.require_shape(position, ())
@@ -173,39 +173,16 @@ def _range(operands: Operands) -> Shape:
     return (math.ceil((limit - start) / step),)
 
 
-def _shape(operands: Operands) -> Shape:
+def shape_of(operands: Operands) -> Shape:
     operands.expect(1)
     return (operands.info(0).rank,)
 
 
-def _rank(operands: Operands) -> Shape:
-    return _shape(operands)[1:]
+def rank_of(operands: Operands) -> Shape:
+    operands.expect(1)
+    return ()
 
 
-def _broadcast_args(operands: Operands) -> Shape:
+def broadcast_args(operands: Operands) -> Shape:
     operands.expect(2)
     return max(operands.shape(0, 1), operands.shape(1, 1))
-
-
-RULES: dict[str, Rule] = {
-    "BATCH_TO_SPACE_ND": _batch_to_space,
-    "BROADCAST_ARGS": _broadcast_args,
-    "BROADCAST_TO": _broadcast_to,
-    "CONCATENATION": _concatenation,
-    "DEPTH_TO_SPACE": _depth_to_space,
-    "EXPAND_DIMS": _expand_dims,
-    "FILL": _fill,
-    "MIRROR_PAD": _mirror_pad,
-    "PACK": _pack,
-    "PAD": _pad,
-    "PADV2": _pad,
-    "RANGE": _range,
-    "RANK": _rank,
-    "RESHAPE": _reshape,
-    "SHAPE": _shape,
-    "SPACE_TO_BATCH_ND": _space_to_batch,
-    "SPACE_TO_DEPTH": _space_to_depth,
-    "SQUEEZE": _squeeze,
-    "TILE": _tile,
-    "TRANSPOSE": _transpose,
-}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from litekiln.graph.shapes.operands import Operands, Rule, check, resolve_axis, with_size
+from litekiln.graph.shapes.operands import Operands, check, resolve_axis, with_size
 from litekiln.graph.tensor import Shape
 
 _MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
@@ -92,13 +92,13 @@ def gather_axes(options: Mapping[str, Any], shape: Shape, indices: Shape) -> tup
     return axis, shared
 
 
-def _strided_slice(operands: Operands) -> Shape:
+def slice_with_strides(operands: Operands) -> Shape:
     operands.expect(4)
     begin, end, strides = (operands.vector(position) for position in (1, 2, 3))
     return strided_slice(operands.shape(0), begin, end, strides, operands.options).shape
 
 
-def _slice(operands: Operands) -> Shape:
+def slice_with_sizes(operands: Operands) -> Shape:
     operands.expect(3)
     return tuple(map(len, slice_ranges(operands.shape(0), operands.vector(1), operands.vector(2))))
 
@@ -108,18 +108,18 @@ def _pieces(shape: Shape, axis: int, parts: int | Sequence[int]) -> list[Shape]:
     return [with_size(shape, axis, size) for size in split_sizes(shape[axis], parts)]
 
 
-def _split(operands: Operands) -> list[Shape]:
+def split(operands: Operands) -> list[Shape]:
     operands.expect(2)
     return _pieces(operands.shape(1), operands.integer(0), operands.options["num_splits"])
 
 
-def _split_v(operands: Operands) -> list[Shape]:
+def split_v(operands: Operands) -> list[Shape]:
     operands.expect(3)
     sizes = operands.integers(1, (operands.options["num_splits"],))
     return _pieces(operands.shape(0), operands.integer(2), sizes)
 
 
-def _unpack(operands: Operands) -> list[Shape]:
+def unpack(operands: Operands) -> list[Shape]:
     operands.expect(1)
     shape, count = operands.shape(0), operands.options["num"]
     axis = resolve_axis(operands.options["axis"], len(shape))
@@ -127,7 +127,7 @@ def _unpack(operands: Operands) -> list[Shape]:
     return [with_size(shape, axis)] * shape[axis]
 
 
-def _gather(operands: Operands) -> Shape:
+def gather(operands: Operands) -> Shape:
     operands.expect(2)
     shape, indices = operands.shapes()
     axis, shared = gather_axes(operands.options, shape, indices)
@@ -142,12 +142,12 @@ def _indexed(shape: Shape, indices: Shape) -> Shape:
     return indices[:-1] + shape[indices[-1] :]
 
 
-def _gather_nd(operands: Operands) -> Shape:
+def gather_nd(operands: Operands) -> Shape:
     operands.expect(2)
     return _indexed(operands.shape(0), operands.shape(1))
 
 
-def _scatter_nd(operands: Operands) -> Shape:
+def scatter_nd(operands: Operands) -> Shape:
     operands.expect(3)
     shape = operands.vector(2)
     check(operands.shape(1), "the updates must not be a scalar")
@@ -155,14 +155,14 @@ def _scatter_nd(operands: Operands) -> Shape:
     return shape
 
 
-def _embedding_lookup(operands: Operands) -> Shape:
+def embedding_lookup(operands: Operands) -> Shape:
     operands.expect(2)
     table = operands.shape(1)
     check(len(table) >= 2, f"the table must have rank 2 or more, but has shape {table}")
     return operands.shape(0, 1) + table[1:]
 
 
-def _dynamic_update_slice(operands: Operands) -> Shape:
+def dynamic_update_slice(operands: Operands) -> Shape:
     operands.expect(3)
     shape = operands.shape(0)
     update = operands.shape(1, len(shape))
@@ -172,7 +172,7 @@ def _dynamic_update_slice(operands: Operands) -> Shape:
     return shape
 
 
-def _one_hot(operands: Operands) -> Shape:
+def one_hot(operands: Operands) -> Shape:
     operands.expect(4)
     operands.require_size(2, 1)
     operands.require_size(3, 1)
@@ -180,18 +180,3 @@ def _one_hot(operands: Operands) -> Shape:
     check(axis >= -1, f"axis {axis} is less than -1")
     axis = resolve_axis(axis, len(indices) + 1)
     return (*indices[:axis], operands.integer(1), *indices[axis:])
-
-
-RULES: dict[str, Rule] = {
-    "DYNAMIC_UPDATE_SLICE": _dynamic_update_slice,
-    "EMBEDDING_LOOKUP": _embedding_lookup,
-    "GATHER": _gather,
-    "GATHER_ND": _gather_nd,
-    "ONE_HOT": _one_hot,
-    "SCATTER_ND": _scatter_nd,
-    "SLICE": _slice,
-    "SPLIT": _split,
-    "SPLIT_V": _split_v,
-    "STRIDED_SLICE": _strided_slice,
-    "UNPACK": _unpack,
-}

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from litekiln.graph.shapes.operands import Operands, Rule, check
+from litekiln.graph.integers import ceil_divide
+from litekiln.graph.shapes.operands import Operands, check
 from litekiln.graph.tensor import Shape
 
 _AXIS_NAMES = ("depth", "height", "width")
@@ -31,7 +32,7 @@ def window(extent: int, size: int, stride: int, dilation: int, padding: str) -> 
     span = (size - 1) * dilation + 1
     starts = extent if padding == "SAME" else extent - span + 1
     check(starts > 1 - 2 * stride, f"a window that spans {span} does not fit in {extent}")
-    output = max(0, -(-starts // stride))
+    output = max(0, ceil_divide(starts, stride))
     total = max(0, (output - 1) * stride + span - extent)
     return Window(size, stride, dilation, total // 2, total - total // 2, output)
 
@@ -85,7 +86,7 @@ def _check_channels(agree: bool, image: Shape, weights: Shape) -> None:
     check(agree, f"the channels of the image {image} do not suit the filter {weights}")
 
 
-def _conv_2d(operands: Operands) -> Shape:
+def conv_2d(operands: Operands) -> Shape:
     operands.expect(2, 3)
     image, weights = _image_and_filter(operands, 4)
     groups, remainder = divmod(image[3], weights[3])
@@ -94,7 +95,7 @@ def _conv_2d(operands: Operands) -> Shape:
     return _slid(operands, image, weights[0], weights[1:3])
 
 
-def _depthwise_conv_2d(operands: Operands) -> Shape:
+def depthwise_conv_2d(operands: Operands) -> Shape:
     operands.expect(2, 3)
     image, weights = _image_and_filter(operands, 4)
     _check_channels(weights[0] == 1 and not weights[3] % image[3], image, weights)
@@ -102,7 +103,7 @@ def _depthwise_conv_2d(operands: Operands) -> Shape:
     return _slid(operands, image, weights[3], weights[1:3])
 
 
-def _conv_3d(operands: Operands) -> Shape:
+def conv_3d(operands: Operands) -> Shape:
     operands.expect(2, 3)
     image, weights = _image_and_filter(operands, 5)
     _check_channels(image[4] == weights[3], image, weights)
@@ -110,7 +111,7 @@ def _conv_3d(operands: Operands) -> Shape:
     return _slid(operands, image, weights[4], weights[:3])
 
 
-def _transpose_conv(operands: Operands) -> Shape:
+def transpose_conv(operands: Operands) -> Shape:
     operands.expect(3, 4)
     image, weights = _image_and_filter(operands, 4, image_position=2)
     _check_channels(image[3] == weights[3], image, weights)
@@ -121,7 +122,7 @@ def _transpose_conv(operands: Operands) -> Shape:
     return output
 
 
-def _transpose_conv_with_bias(operands: Operands) -> Shape:
+def transpose_conv_with_bias(operands: Operands) -> Shape:
     operands.expect(3)
     image, weights = _image_and_filter(operands, 4)
     _check_channels(image[3] == weights[3], image, weights)
@@ -129,20 +130,28 @@ def _transpose_conv_with_bias(operands: Operands) -> Shape:
     return _spread(operands, image, weights[0], weights[1:3])
 
 
-def _pool(operands: Operands, rank: int = 4) -> Shape:
+def pool(operands: Operands, rank: int = 4) -> Shape:
     operands.expect(1)
     image = operands.shape(0, rank)
     return _slid(operands, image, image[-1])
 
 
-def _unpool(operands: Operands) -> Shape:
+def pool_3d(operands: Operands) -> Shape:
+    return pool(operands, rank=5)
+
+
+def pool_with_indices(operands: Operands) -> list[Shape]:
+    return [pool(operands)] * 2
+
+
+def unpool(operands: Operands) -> Shape:
     operands.expect(2)
     image = operands.shape(0, 4)
     operands.require_shape(1, image)
     return _spread(operands, image, image[3])
 
 
-def _resize(operands: Operands) -> Shape:
+def resize(operands: Operands) -> Shape:
     operands.expect(2)
     image, size = operands.shape(0, 4), operands.integers(1, (2,))
     check(min(size) > 0, f"the new size {size} must be positive")
@@ -150,22 +159,7 @@ def _resize(operands: Operands) -> Shape:
     return (image[0], *size, image[3])
 
 
-def _resize_bilinear(operands: Operands) -> Shape:
+def resize_bilinear(operands: Operands) -> Shape:
     both = operands.options["align_corners"] and operands.options["half_pixel_centers"]
     check(not both, "align_corners and half_pixel_centers cannot both be set")
-    return _resize(operands)
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(["AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"], _pool),
-    **dict.fromkeys(["AveragePool3D", "MaxPool3D"], lambda operands: _pool(operands, 5)),
-    "CONV_2D": _conv_2d,
-    "CONV_3D": _conv_3d,
-    "Convolution2DTransposeBias": _transpose_conv_with_bias,
-    "DEPTHWISE_CONV_2D": _depthwise_conv_2d,
-    "MaxPoolingWithArgmax2D": lambda operands: [_pool(operands)] * 2,
-    "MaxUnpooling2D": _unpool,
-    "RESIZE_BILINEAR": _resize_bilinear,
-    "RESIZE_NEAREST_NEIGHBOR": _resize,
-    "TRANSPOSE_CONV": _transpose_conv,
-}
+    return resize(operands)

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from litekiln.graph.shapes.operands import Operands, Rule, check
+from litekiln.graph.shapes.operands import Operands, check
 from litekiln.graph.tensor import Shape
 
 
-def _real_transform(operands: Operands) -> Shape:
+def real_transform(operands: Operands) -> Shape:
     operands.expect(2)
     shape, (height, width) = operands.shape(0), operands.integers(1, (2,))
     check(len(shape) >= 2, f"the input must have at least two axes, but has shape {shape}")
     return (*shape[:-2], height, width // 2 + 1)
-
-
-RULES: dict[str, Rule] = {
-    "RFFT2D": _real_transform,
-    **dict.fromkeys(["COMPLEX_ABS", "IMAG", "REAL"], lambda operands: operands.shape(0)),
-}

@@ -10,6 +10,7 @@ import numpy as np
 
 from litekiln.graph.builder import GraphBuilder, Input
 from litekiln.graph.errors import UnsupportedError
+from litekiln.graph.specs import spec_of
 from litekiln.graph.tensor import Array, DType, Shape
 
 MAX_ELEMENTS = 2**29  # 2 GiB of float32, the most that a .tflite file or a tensor arena holds
@@ -66,7 +67,7 @@ class Draft:
 
     def emit_many(self, code: str, inputs: Sequence[Input], **arguments: Any) -> tuple[int, ...]:
         operands = [self._constant(item) if isinstance(item, np.ndarray) else item for item in inputs]
-        main = operands[-1 if code in ("SELECT_V2", "TRANSPOSE_CONV") else 0]
+        main = operands[spec_of(code).main_input]
         assert main is not None
         dtype = self.builder.info(main).dtype
         if dtype not in _TYPES.get(code, _REALS):

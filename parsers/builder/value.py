@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from litekiln.graph.builder import Input
 from litekiln.graph.errors import LayerValidationError
 from litekiln.graph.shapes import broadcast_shape
-from litekiln.graph.shapes.elementwise import COMPARISONS
+from litekiln.graph.specs import spec_of
 from litekiln.graph.tensor import Array, DType, Shape
 from litekiln.parsers.builder.draft import Draft, check_size
 from litekiln.parsers.builder.numerics import CONTINUOUS, PROBES, evaluate, recognise
@@ -138,7 +138,7 @@ def apply(code: str, first: Value, *others: Value | float, **options: Any) -> Va
     check_same_type(operands[code == "SELECT_V2" :])
     shape = broadcast_shape(*[operand.shape for operand in operands])
     check_size(shape)
-    dtype = DType.BOOL if code in COMPARISONS else operands[-1].dtype
+    dtype = spec_of(code).output_type or operands[-1].dtype
     constants = [operand.data for operand in operands if operand.data is not None]
     if len(constants) == len(operands):
         return Value.constant(

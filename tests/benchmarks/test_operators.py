@@ -1,14 +1,14 @@
 from benchmarks.operator_cases import CASES
 from benchmarks.operators import cases, contenders
-from litekiln.graph.options import CUSTOM_OPERATORS
-from litekiln.lowering.registry import OPERATORS
+from litekiln.lowering.registry import DEFINITIONS
 from tests.support.host import partition_count
 
 FOLDED_AWAY = {"BROADCAST_ARGS", "DENSIFY", "RANGE", "RANK", "SHAPE"}
 
 
 def test_every_builtin_that_does_work_has_a_case():
-    assert {name.split()[0] for name in CASES} == set(OPERATORS) - FOLDED_AWAY - set(CUSTOM_OPERATORS)
+    builtins = {name for name, definition in DEFINITIONS.items() if not definition.spec.is_custom}
+    assert {name.split()[0] for name in CASES} == builtins - FOLDED_AWAY
 
 
 def test_every_case_runs_in_stock_tflite_and_is_claimed():

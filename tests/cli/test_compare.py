@@ -6,7 +6,7 @@ import pytest
 from litekiln.analysis import comparison
 from litekiln.graph.tensor import DType
 from litekiln.lowering.graph_lowering import Lowering
-from litekiln.lowering.registry import OPERATORS
+from litekiln.lowering.registry import DEFINITIONS
 from tests.delegate.diagnostics.support import chain, loop, two_signatures
 from tests.delegate.models import quantized_network, split_network, start
 
@@ -15,7 +15,7 @@ STEPS = chain("NEG", "ABS", "NEG", "FLOOR", "NEG", "SQUARE")
 
 @pytest.fixture
 def broken_floor(monkeypatch):
-    monkeypatch.setitem(OPERATORS, "FLOOR", OPERATORS["CEIL"])
+    monkeypatch.setitem(DEFINITIONS, "FLOOR", DEFINITIONS["CEIL"])
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_it_finds_a_fault_that_shows_only_in_fusion(litekiln, monkeypatch):
 
 
 def test_it_says_when_a_node_may_only_magnify_rounding(litekiln, monkeypatch):
-    monkeypatch.setitem(OPERATORS, "SIN", OPERATORS["ABS"])  # near 0, they differ only in the last digits
+    monkeypatch.setitem(DEFINITIONS, "SIN", DEFINITIONS["ABS"])  # near 0, they differ only in the last digits
     builder, x = start((2,))
     graph = builder.finish([builder.add("EQUAL", [builder.add("SIN", [x]), x], dtype=DType.BOOL)])
     np.save("x.npy", np.full(2, 0.01, np.float32))

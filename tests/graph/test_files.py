@@ -13,10 +13,11 @@ from litekiln.graph.builder import GraphBuilder
 from litekiln.graph.errors import InvalidArgumentError, LayerValidationError, ParseError, UnsupportedError
 from litekiln.graph.fields import Choice, Integers, Text
 from litekiln.graph.model import Blockwise, Graph, Model, Operator, Signature, Tensor
-from litekiln.graph.options import CUSTOM_OPERATORS, OPERATORS, RAW, layout_of, with_defaults
+from litekiln.graph.options import RAW, layout_of, with_defaults
 from litekiln.graph.pruning import prune
 from litekiln.graph.reader import read_model
 from litekiln.graph.sparsity import densify, sparsify
+from litekiln.graph.specs import SPECS
 from litekiln.graph.writer import write_model
 
 VECTOR = TensorInfo((3,), DType.FLOAT32)
@@ -54,7 +55,7 @@ def test_every_option_of_every_operator_round_trips():
             (0,),
             {field.name: another_value(field, place) for place, field in enumerate(layout_of(code).fields)},
         )
-        for code in [*OPERATORS, *CUSTOM_OPERATORS, "TOPK_V2", "BUILTIN_300"]
+        for code in [*SPECS, "TOPK_V2", "BUILTIN_300"]
     ]
     operators.append(
         Operator("Own", (0,), (0,), {RAW: b"\x01\x02"}, version=3, intermediates=(0,), is_custom=True)
@@ -68,11 +69,7 @@ def test_every_option_of_every_operator_round_trips():
             written.intermediates,
         )
         assert read.options == written.options
-        assert (
-            written.version
-            <= read.version
-            <= (OPERATORS[read.code].max_version or 1 if read.code in OPERATORS else 3)
-        )
+        assert written.version <= read.version <= (SPECS[read.code].max_version if read.code in SPECS else 3)
 
 
 def test_tensors_round_trip_with_aligned_data():

@@ -6,18 +6,15 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 from litekiln.graph import DType
-from litekiln.graph.builtins import BUILTIN_NAMES, builtin_number
+from litekiln.graph.builtins import BUILTIN_NAMES, builtin_name, builtin_number
 from litekiln.graph.errors import InvalidArgumentError, UnsupportedError
 from litekiln.graph.options import (
-    CUSTOM_OPERATORS,
-    OPERATORS,
-    builtin_name,
     decode_builtin_options,
     decode_custom_options,
     encode_custom_options,
     with_defaults,
 )
-from litekiln.graph.shapes import RULES
+from litekiln.graph.specs import SPECS
 
 
 def decode(code, version, form, *values):
@@ -32,12 +29,6 @@ def test_builtin_names_are_the_schema_s():
         "CONV_2D",
         "BUILTIN_999",
         999,
-    )
-
-
-def test_every_operator_that_can_be_claimed_has_a_shape_rule():
-    assert (
-        RULES.keys() == {code for code, row in OPERATORS.items() if row.max_version} | CUSTOM_OPERATORS.keys()
     )
 
 
@@ -63,6 +54,7 @@ def test_every_operator_that_can_be_claimed_has_a_shape_rule():
         ("MIRROR_PAD", 1, ("i", 2), {"mode": "SYMMETRIC"}),
         ("STRIDED_SLICE", 8, ("5i?", 0, 0, 0, 0, 3, True), {"shrink_axis_mask": 3, "offset": True}),
         ("ARG_MAX", 1, ("i", 4), {"output_type": DType.INT64}),
+        ("WHILE", 1, ("2i", 1, 2), {"cond_subgraph_index": 1, "body_subgraph_index": 2}),
         ("SOFTMAX", 1, ("f", 0.5), {"beta": 0.5}),
     ],
 )
@@ -80,7 +72,6 @@ def test_a_null_struct_gives_the_defaults():
         (("MAX_POOL_2D", 1, "6i", *[0] * 6), "padding is none of SAME, VALID"),
         (("MUL", 1, "i", 9), "fused_activation_function is none of"),
         (("MUL", 99, "i", 0), "version 99 of MUL"),
-        (("WHILE", 1, "2i", 1, 2), "WHILE is not an operator that litekiln runs"),
         (("SQUEEZE", 1, "9i", *[9] * 9), "has 9 entries"),
         (("TRANSPOSE_CONV", 3, "5i", 1, 1, 1, 1, 0), "needs operator version 4"),
     ],
@@ -90,7 +81,7 @@ def test_what_is_not_understood_is_refused(arguments, message):
         decode(*arguments)
 
 
-@pytest.mark.parametrize("name", CUSTOM_OPERATORS)
+@pytest.mark.parametrize("name", [name for name, spec in SPECS.items() if spec.is_custom])
 def test_custom_options_round_trip(name):
     sizes = [key for key, value in with_defaults(name, {}).items() if value == 1]
     options = with_defaults(name, {"padding": "VALID"} | {key: size for size, key in enumerate(sizes, 2)})

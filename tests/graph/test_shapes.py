@@ -11,7 +11,8 @@ from litekiln.graph.builder import GraphBuilder
 from litekiln.graph.errors import LayerValidationError, UnsupportedError
 from litekiln.graph.model import Operator
 from litekiln.graph.options import with_defaults
-from litekiln.graph.shapes import RULES, infer_shapes, strided_slice, window
+from litekiln.graph.shapes import strided_slice, window
+from litekiln.graph.specs import SPECS, infer_shapes
 from litekiln.graph.writer import write_model
 
 
@@ -122,7 +123,7 @@ def test_tflite_gives_the_shapes_that_the_rule_does(code):
     assert agreed >= 3
 
 
-@pytest.mark.parametrize("code", RULES)
+@pytest.mark.parametrize("code", [name for name, spec in SPECS.items() if spec.shapes])
 def test_any_operands_give_shapes_or_a_validation_error(code):
     dice, refused = Dice(0), 0
     for _ in range(200):

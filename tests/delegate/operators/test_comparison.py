@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from litekiln.graph.shapes.elementwise import COMPARISONS
 from litekiln.operators.comparison import PREDICATES
 from tests.delegate.operators.variants import (
     BOOL,
@@ -20,6 +19,8 @@ from tests.delegate.operators.variants import (
     single,
 )
 from tests.support import assert_conforms, assert_refused
+
+COMPARISONS = ("EQUAL", "NOT_EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
 
 
 @pytest.mark.parametrize("code", COMPARISONS)
