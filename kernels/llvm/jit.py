@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
+# Erratum 835769: on a Cortex-A53, a 64-bit multiply-add right after a load or a store may give a wrong sum.
+A53_WORKAROUND = "+fix-cortex-a53-835769"
+
 
 @dataclass(frozen=True)
 class Processor:
@@ -38,9 +41,8 @@ def _initialize() -> None:
 def _machine(processor: Processor) -> Any:
     _initialize()
     target = llvm.Target.from_triple(f"{processor.architecture}-unknown-linux-gnu")
-    return target.create_target_machine(
-        processor.name, processor.features, opt=2, reloc="pic", codemodel="small"
-    )
+    features = A53_WORKAROUND if processor == Processor("aarch64") else processor.features
+    return target.create_target_machine(processor.name, features, opt=2, reloc="pic", codemodel="small")
 
 
 def _parse(text: str) -> Any:

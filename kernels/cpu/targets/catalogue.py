@@ -10,7 +10,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.llvm.jit import Processor
+from litekiln.kernels.llvm.jit import A53_WORKAROUND, Processor
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ AVX512_VNNI = replace(_extended(AVX512_CASCADE, "avx512-vnni", "avx512vbmi"), pe
 
 NEON = Target(
     "neon",
-    Processor("aarch64", "generic"),
+    Processor("aarch64", "generic", A53_WORKAROUND),
     frozenset({"neon"}),
     lanes=4,
     registers=32,
