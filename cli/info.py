@@ -35,9 +35,14 @@ def run(arguments: argparse.Namespace) -> int:
         cache.clear()
         if cache.size():
             raise PermissionError(f"some files in {cache.directory} could not be deleted")
-    versions, runtimes = {"python": platform.python_version(), **_versions(_LIBRARIES)}, _versions(_RUNTIMES)
-    targets, (devices, problem), size = runnable_targets(), _opencl_devices(), cache.size()
-    target, machine, threads = options.cpu_target or targets[0], platform.machine(), usable_processors()
+    versions = {"python": platform.python_version(), **_versions(_LIBRARIES)}
+    runtimes = _versions(_RUNTIMES)
+    machine = platform.machine()
+    threads = usable_processors()
+    targets = runnable_targets()
+    target = options.cpu_target or targets[0]
+    devices, problem = _opencl_devices()
+    size = cache.size()
     if arguments.json:
         print_json(
             {
@@ -56,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         "library": library_path(),
         "processor": f"{machine}, with {threads} usable",
         "cpu-target": f"{target}, of {', '.join(targets)}",
-        "gpu-device": "; ".join(f"{number}: {name}" for number, name in enumerate(devices)) or problem,
+        "gpu-device": _device_listing(devices, problem),
         "cache": f"{cache.directory}, {size_text(size)}" if cache.directory else "off",
     }
     for label, text in lines.items():
@@ -73,11 +78,21 @@ def _versions(names: tuple[str, ...]) -> dict[str, str]:
 
 
 def _opencl_devices() -> tuple[list[str], str | None]:
-    """The devices, or why there are none."""
+    """The OpenCL devices' names, and what is wrong if there are none or a driver has failed."""
     try:
-        from litekiln.opencl.driver import describe_devices
+        from litekiln.opencl.discovery import discover
 
-        devices = describe_devices()
+        found = discover()
     except BackendUnavailableError as error:
         return [], str(error)
-    return devices, None if devices else "no OpenCL device was found"
+    names = [device.name for device in found.devices]
+    if found.problems:
+        return names, "; ".join(found.problems)
+    return names, None if names else "no OpenCL device was found"
+
+
+def _device_listing(devices: list[str], problem: str | None) -> str:
+    parts = [f"{number}: {name}" for number, name in enumerate(devices)]
+    if problem:
+        parts.append(problem)
+    return "; ".join(parts)

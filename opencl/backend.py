@@ -13,9 +13,10 @@ import numpy as np
 from litekiln.graph.errors import BackendUnavailableError, ClRuntimeUnavailableError, ExecutionError
 from litekiln.kernels.backend import Backend
 from litekiln.kernels.cache import Artifact, Cache
+from litekiln.opencl.binding import cl
 from litekiln.opencl.blueprint import Blueprint
 from litekiln.opencl.device import DOTS, Device
-from litekiln.opencl.driver import Driver, cl, open_driver
+from litekiln.opencl.driver import Driver, open_driver
 from litekiln.opencl.program import GpuProgram
 from litekiln.opencl.replay import replay_address
 from litekiln.opencl.tuning import Tuning, TuningFile, tune
@@ -120,7 +121,7 @@ class GpuBackend(Backend):
         return tuning
 
     def _probed_device(self) -> Device:
-        advertised = self.driver.advertised()
+        advertised = self.driver.advertised
 
         def probe() -> Artifact:
             from litekiln.opencl.probes import probed

@@ -12,9 +12,10 @@ import numpy as np
 from litekiln.graph.errors import BackendUnavailableError, ExecutionError
 from litekiln.graph.tensor import Array
 from litekiln.kernels.backend import Entry, Program
+from litekiln.opencl.binding import cl, function_address
 from litekiln.opencl.blueprint import Blueprint, Launch, Pool
 from litekiln.opencl.device import Device
-from litekiln.opencl.driver import Driver, cl, entry_point, reported
+from litekiln.opencl.driver import Driver, reported
 from litekiln.opencl.replay import CALLED, FORKED, MAP_READ_AND_WRITE, State
 
 _FLUSH_COLUMN, _EVENT_COLUMN = 3, 4
@@ -79,7 +80,7 @@ class GpuProgram(Program):
     def _make_state(self, is_mapped: bool) -> State:
         exchange = self._blueprint.exchange
         return State(
-            **{name: entry_point(name) for name in CALLED},
+            **{name: function_address(name) for name in CALLED},
             **{name: table.ctypes.data for name, table in self._tables.items()},
             **{f"{name}_count": len(table) for name, table in self._tables.items()},
             process=os.getpid(),
@@ -135,7 +136,7 @@ _Unmap = ctypes.CFUNCTYPE(ctypes.c_int32, _handle, _handle, _handle, _number, _h
 
 def _map(queue: cl.CommandQueue, buffer: cl.Buffer) -> int:
     region = MAP_READ_AND_WRITE, 0, buffer.size
-    address = _Map(entry_point("clEnqueueMapBuffer"))(
+    address = _Map(function_address("clEnqueueMapBuffer"))(
         queue.int_ptr, buffer.int_ptr, 1, *region, 0, None, None, None
     )
     if not address:
@@ -145,7 +146,7 @@ def _map(queue: cl.CommandQueue, buffer: cl.Buffer) -> int:
 
 def _unmap(state: State, queue: cl.CommandQueue, buffer: cl.Buffer) -> None:
     if not state.failure:
-        _Unmap(entry_point("clEnqueueUnmapMemObject"))(
+        _Unmap(function_address("clEnqueueUnmapMemObject"))(
             queue.int_ptr, buffer.int_ptr, state.host, 0, None, None
         )
         queue.finish()

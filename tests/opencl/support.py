@@ -1,6 +1,9 @@
 """Runs computations on the OpenCL device, and compares them with the NumPy evaluator."""
 
 import contextlib
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
@@ -19,6 +22,17 @@ def posing_as(name):
     actual = backend.GpuBackend(Cache(None))
     with mock.patch.dict(backend._devices, {actual.driver: DEVICES.get(name, actual.device)}):
         yield
+
+
+def run_python(script, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    return result.stdout + result.stderr
 
 
 class Sketch(support.Sketch):

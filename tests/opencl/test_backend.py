@@ -4,8 +4,6 @@ import ctypes
 import gc
 import json
 import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -20,10 +18,11 @@ from litekiln.kernels.reference import ReferenceProgram
 from litekiln.opencl import backend, compiler, probes
 from litekiln.opencl.backend import GpuBackend
 from litekiln.opencl.device import Device
-from litekiln.opencl.driver import Driver, describe_devices
+from litekiln.opencl.discovery import discover
+from litekiln.opencl.driver import Driver
 from litekiln.plugin import observe
 from tests.opencl.devices import PORTABLE_DOT
-from tests.opencl.support import Sketch, posing_as
+from tests.opencl.support import Sketch, posing_as, run_python
 from tests.opencl.test_schedules import inverted_residual
 from tests.support.host import delegated, logged_warnings, run_steps
 
@@ -48,19 +47,8 @@ def assert_squares(interpreter):
     np.testing.assert_array_equal(run_steps(interpreter, [[VALUES]])[0][0], VALUES**2)
 
 
-def run_python(script, **environment):
-    result = subprocess.run(
-        [sys.executable, "-c", script],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    return result.stdout + result.stderr
-
-
 def test_a_device_is_chosen_by_number_or_by_part_of_its_name():
-    name = describe_devices()[0]
+    name = discover().devices[0].name
     for choice in (None, "0", name[1:-1].upper()):
         assert GpuBackend(Cache(None), choice).driver.name == name
     for choice in ("99", "no such card"):
