@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Any
 
 from benchmarks.cpuid import hold_to_avx2
 from benchmarks.zoo.network import Network
+from litekiln.analysis.memory import peak_resident_bytes, reset_peak
 from litekiln.analysis.session import Session, Subject
 from litekiln.analysis.timing import race
 from litekiln.graph.tensor import Array
@@ -37,11 +37,11 @@ class Contest:
         if find_spec("openvino"):
             try:
                 runners[OPENVINO] = _OpenVino(self.model, self.threads)
-                runners[OPENVINO].infer(_inputs(subject))
+                runners[OPENVINO].infer(subject.random_inputs())
             except Exception as error:  # its front end's errors derive from nothing narrower
                 runners.pop(OPENVINO, None)
                 print(f"{self.model.name}: OpenVINO fails: {type(error).__name__}", file=sys.stderr)
-        timings = race(list(runners.values()), _inputs(subject), seconds)
+        timings = race(list(runners.values()), subject.random_inputs(), seconds)
         return {name: timing.median for name, timing in zip(runners, timings, strict=True)}
 
     def added_bytes(self, name: str) -> int:
@@ -49,14 +49,16 @@ class Contest:
 
         A tiny model has paid the runtime's fixed cost already.
         """
-        subject, tiny = self._begin(), Subject(_tiny_model())
-        inputs, first = _inputs(subject), self._session(name, tiny)
-        first.infer(_inputs(tiny))
+        subject = self._begin()
+        tiny = Subject(_tiny_model())
+        inputs = subject.random_inputs()
+        first = self._session(name, tiny)
+        first.infer(tiny.random_inputs())
         ctypes.CDLL(None).malloc_trim(0)  # or the model would get freed memory for nothing
-        Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
-        before = _peak_bytes()
+        reset_peak()
+        before = peak_resident_bytes()
         self._session(name, subject).infer(inputs)
-        return _peak_bytes() - before
+        return peak_resident_bytes() - before
 
     def _begin(self) -> Subject:
         if self.is_avx2:
@@ -87,14 +89,6 @@ class _OpenVino:
         self._request.infer(list(inputs))
 
 
-def _inputs(subject: Subject) -> list[Array]:
-    return [subject.noise(position) for position in range(len(subject.inputs))]
-
-
 def _tiny_model() -> bytes:
     network = Network()
     return write_model(network.finish([network.convolution(network.source("image", 1, 8, 8, 8), 8, 3)]))
-
-
-def _peak_bytes() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -10,10 +10,9 @@ take turns within one process.
 from __future__ import annotations
 
 import argparse
-import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,8 @@ from ai_edge_litert.interpreter import Interpreter, load_delegate
 from ai_edge_litert.options import Options
 
 import litekiln
+from litekiln.analysis.session import Subject
+from litekiln.analysis.timing import take_turns
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.model import ABSENT, Graph
 from litekiln.graph.reader import read_model
@@ -41,7 +42,6 @@ PLANNED_DEVICES = {
     "large": Device(ARCHITECTURES["nvidia"], 132, 1024, 32_768, has_fast_local_memory=True, dot=DOTS[0]),
     "small": Device(ARCHITECTURES["arm"], 4, 256, 32_768, shares_host_memory=True, dot=DOTS[1]),
 }
-ROUNDS = 10
 
 
 def claimable_part(graph: Graph) -> Computation:
@@ -102,23 +102,9 @@ def with_litert(path: Path, like: Sequence[Array]) -> tuple[Infer, bool]:
     return infer, bool(model.is_non_cpu_fully_accelerated())
 
 
-def sample(detail: dict[str, Any]) -> Array:
-    """Small values, which are also valid indices."""
-    unit = np.random.default_rng(0).random(detail["shape"])
-    return np.asarray(unit if np.dtype(detail["dtype"]).kind == "f" else unit * 100, detail["dtype"])
-
-
 def median_milliseconds(sides: Sequence[Infer], feed: Sequence[Array], runs: int) -> list[float]:
-    """The sides take turns, so that clocks and heat treat them alike. Each turn starts with a warm-up."""
-    times: list[list[float]] = [[] for _ in sides]
-    for _ in range(ROUNDS):
-        for infer, record in zip(sides, times, strict=True):
-            infer(feed)
-            for _ in range(-(-runs // ROUNDS)):
-                start = time.perf_counter()
-                infer(feed)
-                record.append(time.perf_counter() - start)
-    return [1e3 * statistics.median(record) for record in times]
+    timings = take_turns([partial(infer, feed) for infer in sides], runs=runs)
+    return [timing.median * 1e3 for timing in timings]
 
 
 def largest_difference(actual: Sequence[Array], expected: Sequence[Array]) -> float:
@@ -132,7 +118,7 @@ def compare(path: Path, options: dict[str, str], runs: int) -> Iterator[str]:
     with observe() as seen:
         interpreter = Interpreter(str(path), experimental_delegates=[delegate])
         ours = interpreted(interpreter)
-    feed = list(map(sample, interpreter.get_input_details()))
+    feed = Subject(path.read_bytes()).random_inputs()
     expected = ours(feed)
     if {partition.variant and partition.variant.backend for partition in seen.partitions} != {"GpuAcc"}:
         raise SystemExit(f"{path} did not run on GpuAcc")
@@ -144,7 +130,8 @@ def compare(path: Path, options: dict[str, str], runs: int) -> Iterator[str]:
         yield from (f"{median_milliseconds([ours], feed, runs)[0]:.3f}", "did not start", "", "")
         return
     our_time, their_time = median_milliseconds([ours, theirs], feed, runs)
-    yield from (f"{our_time:.3f}", f"{their_time:.3f}{' (partly on the CPU)' * (not is_whole)}")
+    remark = "" if is_whole else " (partly on the CPU)"
+    yield from (f"{our_time:.3f}", f"{their_time:.3f}{remark}")
     yield from (f"{their_time / our_time:.2f}", f"{difference:.1e}")
 
 

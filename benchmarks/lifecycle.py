@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import argparse
 import gc
+import itertools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -48,7 +48,8 @@ def chain(length: int) -> bytes:
     from litekiln.graph.tensor import DType, TensorInfo
     from litekiln.graph.writer import write_model
 
-    builder, generator = GraphBuilder(), np.random.default_rng(0)
+    builder = GraphBuilder()
+    generator = np.random.default_rng(0)
     value = builder.input("x", TensorInfo((1, 32), DType.FLOAT32), (-1, 32))
     for _ in range(length // 2):
         value = builder.add("FULLY_CONNECTED", [value, generator.random((32, 32), np.float32), None])
@@ -57,8 +58,10 @@ def chain(length: int) -> bytes:
 
 
 def resident_megabytes() -> float:
+    from litekiln.analysis.memory import resident_bytes
+
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+    return resident_bytes() / 1e6
 
 
 def growth(action: Callable[[int], object], count: int, warm_up: int) -> float:
@@ -77,16 +80,20 @@ def start(content: bytes) -> str:
 
 
 def resize(content: bytes) -> str:
-    def milliseconds(interpreter: Any) -> float:
-        detail, times = interpreter.get_input_details()[0], []
-        for batch in [1, 2] * 25:
-            begun = time.perf_counter()
-            interpreter.resize_tensor_input(detail["index"], [batch, *detail["shape"][1:]])
-            interpreter.allocate_tensors()
-            times.append(time.perf_counter() - begun)
-        return statistics.median(times) * 1e3
+    from litekiln.analysis.timing import take_turns
 
-    ours, stock = (milliseconds(load(content, is_delegated)) for is_delegated in (True, False))
+    def resizer(interpreter: Any) -> Callable[[], None]:
+        detail = interpreter.get_input_details()[0]
+        batches = itertools.cycle([1, 2])
+
+        def resize_once() -> None:
+            interpreter.resize_tensor_input(detail["index"], [next(batches), *detail["shape"][1:]])
+            interpreter.allocate_tensors()
+
+        return resize_once
+
+    resizers = [resizer(load(content, is_delegated)) for is_delegated in (True, False)]
+    ours, stock = (timing.median * 1e3 for timing in take_turns(resizers, runs=50))
     return f"{ours:.3f} ms to resize to a known batch and allocate; stock takes {stock:.3f} ms"
 
 
@@ -133,7 +140,8 @@ def nodes(_: bytes) -> str:
     results = []
     for length in (500, 5000):
         content = chain(length)
-        before, begun = resident_megabytes(), time.perf_counter()
+        before = resident_megabytes()
+        begun = time.perf_counter()
         interpreter = load(content)
         seconds = time.perf_counter() - begun
         results.append(f"{length} nodes load in {seconds:.2f} s and {resident_megabytes() - before:.0f} MB")

@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.operator_cases import CASES, float_graph
 from examples.quantization import quantize
+from litekiln.analysis.noise import noise
 from litekiln.analysis.session import Session, Subject
 from litekiln.analysis.timing import race
 from litekiln.cli.flags import add_delegate_options, delegate_options
@@ -23,24 +24,10 @@ from litekiln.graph.writer import write_model
 SIZES = {"small": (8, 16), "large": (112, 64)}  # an image's side and depth
 REAL_RANGE = (0.0, 4.0)  # of every int8 tensor: equal scales and no negative value suit all operators
 # These have no quantized kernel, or one that needs more than a scale for each tensor.
-FLOAT_ONLY = {
-    *(
-        "CEIL",
-        "FLOOR",
-        "ROUND",
-        "SIGN",
-        "SQUARE",
-        "SIN",
-        "COS",
-        "ZEROS_LIKE",
-        "POW",
-        "ATAN2",
-        "ADD_N",
-        "CUMSUM",
-    ),
-    *("LOCAL_RESPONSE_NORMALIZATION", "L2_POOL_2D", "CONV_3D", "LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"),
-    *("CAST", "DEQUANTIZE", "FLOOR_DIV", "FLOOR_MOD"),
-}
+FLOAT_ONLY = """
+    ADD_N ATAN2 CAST CEIL CONV_3D COS CUMSUM DEQUANTIZE FLOOR FLOOR_DIV FLOOR_MOD L2_POOL_2D
+    LOCAL_RESPONSE_NORMALIZATION LSTM POW ROUND SIGN SIN SQUARE UNIDIRECTIONAL_SEQUENCE_LSTM ZEROS_LIKE
+""".split()  # noqa: SIM905
 
 
 class Case(NamedTuple):
@@ -76,21 +63,9 @@ def cases(pattern: str = "") -> Iterator[Case]:
 
 def _inputs(case: Case) -> list[Array]:
     """No value is zero, which could not be divided by, and every index is within the image."""
-    limits = {
-        DType.FLOAT32: (0.5, 1.5),
-        DType.INT8: (-127, 128),
-        DType.INT32: (0, case.side),
-        DType.BOOL: (0, 2),
-    }
-    generator, infos = (
-        np.random.default_rng(0),
-        [case.graph.tensors[index].info for index in case.graph.inputs],
-    )
-    draws = [generator.uniform(*limits[info.dtype], info.shape) for info in infos]
-    return [
-        np.array(draw if info.dtype.is_float else np.floor(draw), info.dtype.numpy)
-        for draw, info in zip(draws, infos, strict=True)
-    ]
+    limits = {DType.FLOAT32: (0.5, 1.5), DType.INT8: (-127, 127), DType.INT32: (0, case.side - 1)}
+    infos = [case.graph.tensors[index].info for index in case.graph.inputs]
+    return [noise(info.dtype, info.shape, seed, limits.get(info.dtype)) for seed, info in enumerate(infos)]
 
 
 def contenders(case: Case, options: Mapping[str, str]) -> list[Session]:
@@ -111,7 +86,8 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=0.2, help="how long to time each for (default: 0.2)")
     add_delegate_options(parser)
     arguments = parser.parse_args()
-    timings, has_failed = [], False
+    timings = []
+    has_failed = False
     for case in cases(arguments.filter):
         try:
             sessions = contenders(case, delegate_options(arguments))
@@ -125,7 +101,7 @@ def main() -> int:
     print(f"{'operator':56} {'stock us':>10} {'litekiln us':>12} {'ratio':>8}")
     for timing in sorted(timings):
         print(f"{timing.label:56} {timing.stock * 1e6:10.1f} {timing.ours * 1e6:12.1f} {timing.ratio:7.2f}x")
-    return int(has_failed)
+    return 1 if has_failed else 0
 
 
 if __name__ == "__main__":

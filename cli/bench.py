@@ -80,16 +80,20 @@ def run(arguments: argparse.Namespace) -> int:
             _print_result(results[-1], is_first=len(results) == 1)
     if arguments.json:
         print_json({"models": results})
-    return int(any(row.outputs == "differ" for result in results for row in result.rows))
+    has_differences = any(row.outputs == "differ" for result in results for row in result.rows)
+    return 1 if has_differences else 0
 
 
 def _runners(arguments: argparse.Namespace) -> dict[str, dict[str, str]]:
     """The delegate's options for each row."""
-    options, runners = delegate_options(arguments), {}
+    options = delegate_options(arguments)
+    runners = {}
     for name in arguments.side_by_side or ():
         backend, _, choice = name.partition(":")
-        key = "gpu-device" if backend.lower() == "gpuacc" else "cpu-target"
-        runners[name] = options | {"backends": backend} | ({key: choice} if choice else {})
+        runners[name] = options | {"backends": backend}
+        if choice:
+            key = "gpu-device" if backend.lower() == "gpuacc" else "cpu-target"
+            runners[name][key] = choice
         parse_options(runners[name])
     return runners or {"litekiln": options}
 
@@ -98,22 +102,27 @@ class _Bench:
     def __init__(
         self, path: Path, subject: Subject, inputs: Sequence[Array], show: Callable[[str], None]
     ) -> None:
-        self._path, self._subject, self._inputs, self._progress = path, subject, inputs, show
+        self._path = path
+        self._subject = subject
+        self._inputs = inputs
+        self._progress = show
 
     def _show(self, step: str) -> None:
         self._progress(f"{self._path}: {step}")
 
     def measure(self, runners: dict[str, dict[str, str]], arguments: argparse.Namespace) -> Result:
-        subject, inputs, rows, checks = self._subject, self._inputs, [], {}
+        subject, inputs = self._subject, self._inputs
+        checks = {}
         for name in runners:
             self._show(f"checking {name}")
             checks[name] = Comparison(subject, runners[name], inputs, max(arguments.threads))
         everyone: dict[str, dict[str, str] | None] = {STOCK: None, **runners}
+        rows = []
         for threads in arguments.threads:
             sessions = [Session(subject, options, threads) for options in everyone.values()]
             timings = race(sessions, inputs, arguments.seconds, self._show)
             for (name, options), timing in zip(everyone.items(), timings, strict=True):
-                row = Row(name, threads, timing, timings[0].median / timing.median, 0)
+                row = Row(name, threads, timing, timings[0].median / timing.median, claimed=0)
                 if name in checks:
                     row = replace(row, claimed=checks[name].claimed, outputs=_verdict(checks[name]))
                 is_loaded = not arguments.skip_load and threads == arguments.threads[0]
@@ -162,7 +171,8 @@ def _print_result(result: Result, is_first: bool) -> None:
 
 def _cells(row: Row) -> list[object]:
     times = row.timing.median, row.timing.percentile_90, row.timing.percentile_99, row.timing.cpu
-    cells: list[object] = [row.runner, row.threads, row.outputs and row.claimed, row.outputs]
+    claimed = None if row.runner == STOCK else row.claimed
+    cells: list[object] = [row.runner, row.threads, claimed, row.outputs]
     cells += [*(f"{seconds * 1e3:.3f}" for seconds in times), f"{row.speedup:.2f}x"]
     if row.memory_bytes is not None:
         cells += [f"{row.cold_load:.3f}", f"{row.warm_load:.3f}", size_text(row.memory_bytes)]

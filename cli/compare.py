@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import argparse
 
-from litekiln.analysis.comparison import ORACLE, REFERENCE, Comparison, Culprit, host
+from litekiln.analysis.comparison import (
+    FLOAT16_TOLERANCE,
+    ORACLE,
+    REFERENCE,
+    Comparison,
+    Culprit,
+    OutputComparison,
+    host,
+)
 from litekiln.analysis.differences import FLOAT_TOLERANCE
 from litekiln.cli.flags import delegate_options, not_negative
 from litekiln.cli.inputs import add_inference, read_inputs
@@ -17,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tolerance",
         type=not_negative,
-        default=FLOAT_TOLERANCE,
-        help="for floats only, as a share of a tensor's largest value (default: %(default)s)",
+        help=f"how far a float may be off, as a share of its own value (default: {FLOAT_TOLERANCE}, "
+        f"or {FLOAT16_TOLERANCE} with --reduce-fp32-to-fp16)",
     )
     add_inference(parser)
 
@@ -28,12 +36,21 @@ def run(arguments: argparse.Namespace) -> int:
     subject, inputs = read_inputs(read_subject(arguments.model, arguments), arguments)
     with progress(f"running {arguments.model}") as show:
         comparison = Comparison(subject, options, inputs, arguments.threads, arguments.tolerance)
-        outputs, culprit = comparison.outputs(), None if comparison.agrees else comparison.culprit(show)
+        outputs = comparison.outputs()
+        culprit = None if comparison.agrees else comparison.culprit(show)
     notes = _notes(comparison)
     if arguments.json:
         facts = {"agrees": comparison.agrees, "peer": comparison.peer, "claimed": comparison.claimed}
         print_json(facts | {"outputs": outputs, "culprit": culprit, "notes": notes})
-        return int(not comparison.agrees)
+    else:
+        _print_verdict(comparison, outputs)
+        explanation = _explain(culprit) if culprit else []
+        for line in explanation + notes:
+            print_line(line)
+    return 0 if comparison.agrees else 1
+
+
+def _print_verdict(comparison: Comparison, outputs: list[OutputComparison]) -> None:
     rows = (
         (each.name, f"{each.dtype}{list(each.shape)}", each.litekiln, each.stock or "-") for each in outputs
     )
@@ -41,17 +58,23 @@ def run(arguments: argparse.Namespace) -> int:
     verdict = "agrees with" if comparison.agrees else "differs from"
     print_line()
     print_line(f"litekiln ran {counted(comparison.claimed, 'node')}, and {verdict} {comparison.peer}.")
-    for line in (*(_explain(culprit) if culprit else ()), *notes):
-        print_line(line)
-    return int(not comparison.agrees)
 
 
 def _notes(comparison: Comparison) -> list[str]:
+    notes = []
     if comparison.peer != REFERENCE:
-        return ["The reference kernels cannot run this model, and stock TfLite's integers are not exact."]
-    if host() != ORACLE:
-        return [f"These reference kernels ({host()}) are not the oracle ({ORACLE}), and may be a step off."]
-    return []
+        notes.append(
+            "The reference kernels cannot run this model, and stock TfLite's integers are not exact."
+        )
+    elif host() != ORACLE:
+        notes.append(
+            f"These reference kernels ({host()}) are not the oracle ({ORACLE}), and may be a step off."
+        )
+    if comparison.judge.has_estimated_from_stock:
+        notes.append(
+            "This model cannot run with added noise, so floats are held to stock TfLite's median error."
+        )
+    return notes
 
 
 def _explain(culprit: Culprit) -> list[str]:

@@ -10,6 +10,7 @@ from ai_edge_litert.interpreter import Interpreter, load_delegate
 
 from litekiln import library_path
 from litekiln.analysis.session import runtime_errors
+from litekiln.analysis.subgraphs import Subgraph
 from litekiln.cli.flags import add_delegate_options, delegate_options
 from litekiln.cli.models import FORMATS
 from litekiln.graph.errors import ExecutionError, InvalidArgumentError
@@ -59,10 +60,7 @@ def _allocate(interpreter: Any, shapes: list[list[int]] | None) -> None:
     """Allocating prepares the partitions, and that compiles them."""
     if shapes is None:
         for key in interpreter.get_signature_list():
-            # A signature's runner allocates only when it is called, which would also run it.
-            interpreter._interpreter.AllocateTensors(
-                interpreter._interpreter.GetSubgraphIndexFromSignature(key)
-            )
+            Subgraph.of_signature(interpreter, key).allocate()
     else:
         details = interpreter.get_input_details()
         if len(shapes) != len(details):

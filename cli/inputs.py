@@ -68,20 +68,19 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
 
 def read_inputs(subject: Subject, arguments: argparse.Namespace) -> tuple[Subject, list[Array]]:
     """The values, and the subject resized to them."""
+    if not arguments.input:
+        return subject, subject.random_inputs()
     sources = by_position(subject, [item for text in arguments.input for item in _open(text)], "--input")
     arrays = []
     for position, (tensor, shape) in enumerate(zip(subject.inputs, subject.input_shapes, strict=True)):
         name = subject.name(subject.graph.inputs[position])
-        if not arguments.input:
-            arrays.append(subject.noise(position))
-        elif position not in sources:
+        if position not in sources:
             raise InvalidArgumentError(f"--input gives no values for input {name!r}")
-        else:
-            free = None if position in subject.resized else tensor.signature
-            try:
-                arrays.append(_read(sources[position], replace(tensor, signature=free), shape, arguments))
-            except InvalidArgumentError as error:
-                raise InvalidArgumentError(f"input {name!r}: {error}") from error
+        free = None if position in subject.resized else tensor.signature
+        try:
+            arrays.append(_read(sources[position], replace(tensor, signature=free), shape, arguments))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"input {name!r}: {error}") from error
     return replace(subject, resized={place: array.shape for place, array in enumerate(arrays)}), arrays
 
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import mmap
 import pickle
 import subprocess
 import sys
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 from ai_edge_litert.interpreter import Interpreter, load_delegate
 
 from litekiln import library_path
+from litekiln.analysis.memory import resident_bytes
+from litekiln.analysis.subgraphs import Subgraph
 from litekiln.graph.errors import ExecutionError
 
 if TYPE_CHECKING:
     from litekiln.graph.tensor import Array
+
+_MARK = b"start:"  # an option such as `debug-data` also prints
 
 
 class Start(NamedTuple):
@@ -39,15 +40,9 @@ def measure_start(
     if child.returncode:
         lines = child.stderr.decode(errors="replace").strip().splitlines() or [f"status {child.returncode}"]
         raise ExecutionError(f"cannot start the model in a new process: {lines[-1]}")
-    seconds, memory = next(line for line in child.stdout.splitlines() if line.startswith(_MARK)).split()[1:]
+    report = next(line for line in child.stdout.splitlines() if line.startswith(_MARK))
+    _, seconds, memory = report.split()
     return Start(float(seconds), int(memory))
-
-
-_MARK = b"start:"  # an option such as `debug-data` also prints
-
-
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def _start(
@@ -57,18 +52,19 @@ def _start(
     options: Mapping[str, str] | None,
     threads: int,
 ) -> Start:
-    before, start = _resident_bytes(), time.perf_counter()
+    before = resident_bytes()
+    start = time.perf_counter()
     delegates = [] if options is None else [load_delegate(library_path(), options)]
     interpreter = Interpreter(model_content=content, experimental_delegates=delegates, num_threads=threads)
-    wrapper = interpreter._interpreter
+    entry = Subgraph(interpreter, subgraph)
     for index, values in inputs.items():
-        wrapper.ResizeInputTensor(index, np.array(values.shape, np.int32), False, subgraph)
-    wrapper.AllocateTensors(subgraph)
+        entry.resize(index, values.shape)
+    entry.allocate()
     seconds = time.perf_counter() - start
     for index, values in inputs.items():
-        wrapper.SetTensor(index, values, subgraph)
-    wrapper.Invoke(subgraph)
-    return Start(seconds, max(_resident_bytes() - before, 0))
+        entry.write(index, values)
+    entry.invoke()
+    return Start(seconds, max(resident_bytes() - before, 0))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ def inspect(model: str | os.PathLike[str] | bytes, options: DelegateOptions | No
 
 def inspect_subject(subject: Subject, options: DelegateOptions) -> Report:
     preferred = parse_options(options).backends[0]
-    session, problems = Session(subject, options), []
+    session = Session(subject, options)
+    problems = []
     for subgraph in sorted({subject.entry.subgraph, *(each.subgraph for each in subject.model.signatures)}):
         try:
             session.allocate(subgraph)
@@ -70,8 +71,16 @@ def _describe(partition: Partition, index: int, subgraph: int, preferred: str) -
         )
         for each in program.workloads
     )
-    memory = program.arena_bytes, program.constant_bytes
-    return PartitionReport(index, subgraph, variant.backend, nodes, True, workloads, *memory)
+    return PartitionReport(
+        index,
+        subgraph,
+        variant.backend,
+        nodes,
+        is_compiled=True,
+        workloads=workloads,
+        arena_bytes=program.arena_bytes,
+        constant_bytes=program.constant_bytes,
+    )
 
 
 def _describe_nodes(
@@ -100,7 +109,7 @@ def _draw(
     shapes = {}
     for tensor in range(len(graph.tensors)):
         with contextlib.suppress(ValueError):  # a tensor that nothing uses has no shape
-            shapes[tensor] = session.shape(tensor, subgraph)
+            shapes[tensor] = session.shape(subgraph, tensor)
     for variant in variants.values():  # TfLite's own go stale inside a partition
         shapes |= variant.all_shapes
     diagram = Diagram(graph, shapes, guids)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType, load_delegate
 
 from litekiln import library_path
+from litekiln.analysis.noise import noise
+from litekiln.analysis.subgraphs import Subgraph
 from litekiln.graph.errors import ExecutionError, InvalidArgumentError
 from litekiln.graph.model import Graph, Model, Signature, Tensor
 from litekiln.graph.reader import read_model
@@ -20,6 +21,7 @@ from litekiln.partitioning.claim import Claim
 from litekiln.plugin import observe
 
 DelegateOptions = Mapping[str, Any]
+NOT_NUMBERS = (DType.STRING, DType.OTHER, DType.RESOURCE)
 
 
 @contextlib.contextmanager
@@ -72,12 +74,10 @@ class Subject:
 
     def name(self, tensor: int) -> str:
         """The signature's name for it, if there is one."""
-        names = (
-            name
-            for name, index in (*self.entry.inputs.items(), *self.entry.outputs.items())
-            if index == tensor
-        )
-        return next(names, self.graph.tensors[tensor].name)
+        for name, index in (*self.entry.inputs.items(), *self.entry.outputs.items()):
+            if index == tensor:
+                return name
+        return self.graph.tensors[tensor].name
 
     def input_position(self, name: str) -> int:
         """`name` is the signature's or the tensor's own."""
@@ -87,25 +87,19 @@ class Subject:
         names = ", ".join(repr(self.name(index)) for index in self.graph.inputs)
         raise InvalidArgumentError(f"there is no input {name!r}; the model has {names}")
 
-    def noise(self, position: int, seed: int = 0) -> Array:
-        """In [0, 1) for floats, over the whole range for quantized types, and 0 or 1 for indices."""
-        generator = np.random.default_rng((seed, position))
-        dtype, shape = self.inputs[position].info.dtype, self.input_shapes[position]
-        if dtype in (DType.STRING, DType.OTHER, DType.RESOURCE):
-            name = self.name(self.graph.inputs[position])
-            raise InvalidArgumentError(f"input {name!r} is of type {dtype}, so it needs a file of values")
-        if dtype.is_float:
-            return np.array(generator.random(shape), dtype.numpy)
-        low, high = dtype.limits if dtype.size <= 2 else (0, 1)
-        return np.array(generator.integers(low, high, shape, endpoint=True), dtype.numpy)
+    def random_inputs(self) -> list[Array]:
+        arrays = []
+        for position, (index, shape) in enumerate(zip(self.graph.inputs, self.input_shapes, strict=True)):
+            dtype = self.graph.tensors[index].info.dtype
+            if dtype in NOT_NUMBERS:
+                name = self.name(index)
+                raise InvalidArgumentError(f"input {name!r} is of type {dtype}, so it needs a file of values")
+            arrays.append(noise(dtype, shape, seed=position))
+        return arrays
 
 
 class Session:
-    """With `options` of None it is stock TfLite. `is_reference` gives TfLite's nodes its reference kernels.
-
-    It calls the interpreter's wrapper, since only that takes a subgraph: a signature's runner would resize
-    and copy on every call.
-    """
+    """With `options` of None it is stock TfLite. `is_reference` chooses TfLite's reference kernels."""
 
     def __init__(
         self,
@@ -116,7 +110,7 @@ class Session:
         is_reference: bool = False,
         is_timed: bool = False,
     ) -> None:
-        self.subject, self._subgraph, self._is_allocated = subject, subject.entry.subgraph, False
+        self.subject = subject
         with runtime_errors("load the model"), observe(is_timed) as self.observation:
             self.interpreter = Interpreter(
                 model_content=subject.content,
@@ -124,19 +118,19 @@ class Session:
                 num_threads=threads,
                 experimental_op_resolver_type=OpResolverType["BUILTIN_REF" if is_reference else "AUTO"],
             )
-        self._wrapper = self.interpreter._interpreter
-        self.invoke = partial(self._wrapper.Invoke, self._subgraph)  # again, on the same inputs
+        self._entry = Subgraph(self.interpreter, subject.entry.subgraph)
+        self._is_allocated = False
+        self.invoke = self._entry.invoke  # again, on the same inputs
 
     def allocate(self, subgraph: int | None = None) -> None:
         """This compiles. By default it is for the subject's entry point, at the subject's shapes."""
         with runtime_errors("prepare the model"):
-            if subgraph not in (None, self._subgraph):
-                self._wrapper.AllocateTensors(subgraph)
+            if subgraph is not None and subgraph != self.subject.entry.subgraph:
+                Subgraph(self.interpreter, subgraph).allocate()
                 return
             for position, shape in self.subject.resized.items():
-                index = self.subject.graph.inputs[position]
-                self._wrapper.ResizeInputTensor(index, np.array(shape, np.int32), False, self._subgraph)
-            self._wrapper.AllocateTensors(self._subgraph)
+                self._entry.resize(self.subject.graph.inputs[position], shape)
+            self._entry.allocate()
         self._is_allocated = True
 
     def infer(self, inputs: Sequence[Array]) -> list[Array]:
@@ -144,26 +138,22 @@ class Session:
             self.allocate()
         with runtime_errors("run the model"):
             for index, values in zip(self.subject.graph.inputs, inputs, strict=True):
-                self._wrapper.SetTensor(index, values, self._subgraph)
+                self._entry.write(index, values)
             self.invoke()
-            return [self._read(index) for index in self.subject.graph.outputs]
+            return [self._entry.read(index) for index in self.subject.graph.outputs]
 
-    def shape(self, tensor: int, subgraph: int) -> Shape:
-        return tuple(self._wrapper.TensorSize(tensor, subgraph).tolist())
+    def shape(self, subgraph: int, tensor: int) -> Shape:
+        return Subgraph(self.interpreter, subgraph).shape(tensor)
 
     @cached_property
     def claims(self) -> dict[int, Claim]:
         """By subgraph. TfLite offers them in order, but does not say which it passes over."""
-        pending, claims = list(self.observation.claims), {}
+        pending = list(self.observation.claims)
+        claims = {}
         for number, graph in enumerate(self.subject.model.subgraphs):
             if pending and _wiring(pending[0].graph) == _wiring(graph):
                 claims[number] = pending.pop(0)
         return claims
-
-    def _read(self, index: int) -> Array:
-        if 0 in (shape := self.shape(index, self._subgraph)):  # it may have no memory, which TfLite refuses
-            return np.zeros(shape, self._wrapper.TensorType(index, self._subgraph))
-        return np.asarray(self._wrapper.GetTensor(index, self._subgraph))
 
 
 def _wiring(graph: Graph) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:

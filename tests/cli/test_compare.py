@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from litekiln.analysis import comparison
-from litekiln.graph.tensor import DType
 from litekiln.lowering.graph_lowering import Lowering
 from litekiln.lowering.registry import DEFINITIONS
 from tests.delegate.diagnostics.support import chain, loop, two_signatures
-from tests.delegate.models import quantized_network, split_network, start
+from tests.delegate.models import convolve, quantized_network, split_network, start
+from tests.support import random_array
 
 STEPS = chain("NEG", "ABS", "NEG", "FLOOR", "NEG", "SQUARE")
 
@@ -57,13 +57,31 @@ def test_it_finds_a_fault_that_shows_only_in_fusion(litekiln, monkeypatch):
     assert (culprit["node"], culprit["is_fused"]) == (2, True)
 
 
+def test_a_large_value_hides_no_wrong_one(litekiln, broken_floor):
+    builder, x = start((1, 64))
+    large = builder.add("FULLY_CONNECTED", [x, random_array((512, 64), np.float32) * np.float32(1e9), None])
+    graph = builder.finish([builder.add("CONCATENATION", [large, builder.add("FLOOR", [x])], axis=1)])
+    outcome = litekiln("compare", graph, "--json")
+    assert (outcome.code, outcome.json["culprit"]["operator"]) == (1, "FLOOR")
+
+
+def test_the_default_kernels_local_response_normalization_is_right(litekiln):
+    builder, x = start((1, 4, 4, 16))
+    normal = builder.add("LOCAL_RESPONSE_NORMALIZATION", [x], radius=2, bias=1.0, alpha=1.0, beta=0.75)
+    graph = builder.finish([convolve(builder, normal)])
+    report = litekiln("compare", graph, "--json").json
+    assert (report["agrees"], report["claimed"]) == (True, 2)
+    assert report["outputs"][0]["litekiln"]["largest"] > 0.01
+    assert litekiln("bench", graph, "--skip-load", "--seconds", "0").code == 0
+
+
 def test_it_says_when_a_node_may_only_magnify_rounding(litekiln, monkeypatch):
     monkeypatch.setitem(DEFINITIONS, "SIN", DEFINITIONS["ABS"])  # near 0, they differ only in the last digits
     builder, x = start((2,))
-    graph = builder.finish([builder.add("EQUAL", [builder.add("SIN", [x]), x], dtype=DType.BOOL)])
-    np.save("x.npy", np.full(2, 0.01, np.float32))
-    printed = litekiln("compare", graph, "--input", "x.npy").out
-    assert "node 1 (EQUAL)" in printed and "float rounding" in printed
+    graph = builder.finish([builder.add("SUB", [builder.add("SIN", [x]), x])])
+    np.save("x.npy", np.full(2, 0.1, np.float32))
+    printed = litekiln("compare", graph, "--input", "x.npy", "--tolerance", "1.2e-3").out
+    assert "node 1 (SUB)" in printed and "float rounding" in printed
 
 
 def test_it_says_when_the_host_is_not_the_oracle(litekiln, monkeypatch):

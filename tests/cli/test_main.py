@@ -8,7 +8,9 @@ from litekiln.cli.main import COMMANDS
 from tests.delegate.diagnostics.support import AWKWARD, awkward_network, chain, render
 from tests.delegate.models import quantized_network
 from tests.support import model_bytes
+from tests.support.host import EAGER
 
+EAGER_FLAGS = [f"--{key}={value}" for key, value in EAGER.items()]
 READERS = ["inspect", "compare", "profile", "bench", "run", "compile"]
 CONTENT = model_bytes(quantized_network())
 
@@ -83,6 +85,17 @@ def test_inspect_prints_reasons_fusions_and_a_drawing(litekiln):
     report = litekiln(*arguments, "--json", "--input-shape", "2,8,8,16").json
     assert [node["backend"] for node in report["nodes"]] == ["CpuAcc", "CpuAcc", "TfLite"]
     assert max(each["multiplies"] for each in report["partitions"][0]["workloads"]) == 2 * 8 * 8 * 16 * 9 * 16
+
+
+def test_a_summary_is_a_few_lines_for_any_model(litekiln):
+    kept = ["FLOOR", "CEIL", "ROUND", "SIN", "COS", "SQUARE", "SQUARE"]
+    graph = chain(*[code for each in kept * 3 for code in ("NEG", "ABS", each)])
+    flags = "--exclude-operators", ",".join(kept), "--backends", "CpuRef", *EAGER_FLAGS
+    lines = litekiln("inspect", graph, "--summary", *flags).out.splitlines()
+    assert lines[0] == "claimed 42 of 63 nodes" and lines[1].startswith("21 partitions: 42 nodes on CpuRef")
+    assert lines[2] == "TfLite keeps 6 SQUARE nodes: an option excludes it"
+    assert lines[6:] == ["TfLite keeps 6 other nodes; leave out --summary to list them"]
+    assert "partition 20: 2 nodes" in litekiln("inspect", graph, *flags).out
 
 
 def test_info_reports_and_clears_the_cache(litekiln):
