@@ -13,8 +13,8 @@ from litekiln.cli.terminal import print_json, print_line, size_text
 from litekiln.graph.errors import BackendUnavailableError
 from litekiln.kernels.cache import Cache
 from litekiln.kernels.cpu.targets.catalogue import runnable_targets
+from litekiln.kernels.host import usable_processors
 from litekiln.options import parse_options
-from litekiln.partitioning.processors import usable_processors
 
 _RUNTIMES = ("ai-edge-litert", "tflite-runtime", "tensorflow", "tensorflow-cpu")
 _LIBRARIES = ("litekiln", "numpy", "llvmlite", "pyopencl")

@@ -4,6 +4,7 @@ delegate = load_delegate(litekiln.library_path())
 interpreter = Interpreter("model.tflite", experimental_delegates=[delegate])
 """
 
+import logging  # noqa: F401 (the loader cannot hold forks back while it imports this one module)
 import os
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,8 @@
-"""What `loader.c` calls. Each function gets five integers, uses the first few, and returns one."""
+"""What `loader.c` calls. Each function gets five integers, uses the first few, and returns one.
+
+While one runs, the loader holds back other threads' forks and the exceptions of signal handlers. So any
+exception in here is litekiln's own.
+"""
 
 from __future__ import annotations
 
@@ -7,34 +11,52 @@ import functools
 import itertools
 import logging
 import os
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from litekiln.graph.errors import ExecutionError, LitekilnError, UnsupportedError
-from litekiln.kernels.host import CData, address_of, keep_forever
+from litekiln.graph.errors import BackendUnavailableError, ExecutionError, LitekilnError, UnsupportedError
+from litekiln.kernels.host import CData, address_of, keep_forever, require_executable_memory
 from litekiln.options import Options, idle_options, parse_options
 from litekiln.partitioning.backends import Backends
 from litekiln.partitioning.claim import Claim, decide
 from litekiln.partitioning.partition import Partition
 from litekiln.tflite.abi import constants, ffi
 from litekiln.tflite.context import Context, find_stride, read_fragment, report_error
-from litekiln.tflite.fast_invoke import Gate, native_invoke
+from litekiln.tflite.fast_invoke import Dispatcher, native_invoke
 
 _logger = logging.getLogger("litekiln")
 _OK: int = constants.STATUS_OK
 
+_KERNEL_NAME = ffi.new("char[]", b"litekiln")
+
 # What TfLite holds the address of. Daemon threads may still run them while Python exits, so they outlive it.
 _plugins: dict[int, Plugin] = {}
-_partitions: dict[int, tuple[Partition, Plugin]] = {}
-_KERNEL_NAME = ffi.new("char[]", b"litekiln")
+_partitions: dict[int, Kernel] = {}
 keep_forever((_plugins, _partitions, _KERNEL_NAME))
+
+
+class Kernel(NamedTuple):
+    """A partition that TfLite holds. It keeps its delegate alive, whose struct TfLite still reads."""
+
+    partition: Partition
+    plugin: Plugin
+
+
+class Handover(NamedTuple):
+    """A subgraph while TfLite is replacing its claimed nodes with partitions."""
+
+    context: Context
+    claim: Claim
+    partitions: weakref.WeakSet[Partition]
 
 
 @dataclass
 class Observation:
-    """Their constants and contexts are the interpreter's memory, so use them only while that lives."""
+    """What litekiln did with some interpreters. It points into their memory, so it must not outlive them."""
 
     claims: list[Claim] = field(default_factory=list)  # one for each subgraph that has nodes
     partitions: list[Partition] = field(default_factory=list)
@@ -46,7 +68,10 @@ _observation: ContextVar[Observation | None] = ContextVar("observation", default
 
 @contextlib.contextmanager
 def observe(is_timed: bool = False) -> Iterator[Observation]:
-    """Collect what litekiln does with the interpreters that this thread creates inside the block."""
+    """Collect what litekiln does with the interpreters that this thread creates inside the block.
+
+    There, a delegate with no usable back end fails to load, or a tool would report on TfLite instead.
+    """
     observation = Observation(is_timed=is_timed)
     token = _observation.set(observation)
     try:
@@ -59,56 +84,44 @@ class Plugin:
     """One delegate. It may serve any number of interpreters, on any threads."""
 
     def __init__(self, options: Options, callbacks: CData) -> None:
-        self.options, self.backends, self._callbacks = options, Backends(options), callbacks
+        self.options, self.callbacks = options, callbacks
         self._delegate = ffi.new("TfLiteDelegate *")
         self._delegate.prepare = callbacks.claim
         self._delegate.flags = constants.ALLOW_DYNAMIC_TENSORS
         self.address = address_of(self._delegate)
-        self._registration = ffi.new(
-            "TfLiteRegistration *",
-            {
-                "init": callbacks.init,
-                "free": callbacks.release,
-                "prepare": callbacks.prepare,
-                "invoke": self._invoke(),
-                "custom_name": _KERNEL_NAME,
-                "version": 1,
-            },
-        )
-        self._handing_over: dict[CData, tuple[Context, Claim, weakref.WeakSet[Partition]]] = {}
+        self._handovers: dict[CData, Handover] = {}  # by the subgraph's TfLiteContext
         self._partition_numbers = itertools.count()
+        self._is_usable = True
+        try:
+            self._backends = Backends(options)
+            self._registration = self._register_kernel()
+        except BackendUnavailableError as error:
+            self._stand_aside(error)
 
     def claim(self, subgraph: CData) -> None:
-        is_strict = self.options.disable_tflite_runtime_fallback
+        """Take from TfLite the nodes of one subgraph that litekiln can run."""
+        if not self._can_run():
+            return
         try:
             context = Context(subgraph, find_stride(subgraph))
             claim = decide(context.read(), self.options, context.preview)
         except Exception as error:
-            if is_strict:
+            if self.options.disable_tflite_runtime_fallback:
                 raise
             _logger.warning("a subgraph stays with TfLite: %s", _describe(error))
             return
-        if observation := _observation.get():
-            observation.claims.append(claim)
-        reasons = [
-            f"node {node} ({claim.graph.operators[node].code!r}) stays with TfLite: {reason}"
-            for node, reason in claim.refusals.items()
-        ]
-        for reason in reasons:
-            _logger.info("%s", reason)
-        if reasons and is_strict:
-            raise UnsupportedError(f"fallback is disabled, but {reasons[0]}")
-        _logger.info("claimed %d of %d nodes", len(claim.nodes), len(claim.subgraph.order))
-        self._handing_over[subgraph] = context, claim, weakref.WeakSet()
+        self._report(claim)
+        self._handovers[subgraph] = Handover(context, claim, weakref.WeakSet())
         try:
             context.replace(claim.nodes, self._registration, self._delegate)
         finally:
-            del self._handing_over[subgraph]
+            del self._handovers[subgraph]
 
     def add_partition(self, subgraph: CData, params: CData) -> Partition:
-        context, claim, siblings = self._handing_over[subgraph]
-        gate = Gate(self._callbacks.finish)
-        partition = Partition(context, claim, read_fragment(params), self.backends, self.options, gate)
+        """Create one of the partitions that TfLite has made of the nodes being claimed."""
+        context, claim, siblings = self._handovers[subgraph]
+        dispatcher = Dispatcher(self.callbacks.finish)
+        partition = Partition(context, claim, read_fragment(params), self._backends, self.options, dispatcher)
         partition.siblings = siblings
         siblings.add(partition)
         if observation := _observation.get():
@@ -122,32 +135,65 @@ class Plugin:
             weakref.finalize(partition, partition.monitor.finish)  # or at exit, whichever comes first
         return partition
 
-    def _invoke(self) -> CData:
-        if (name := self.backends.names[0]) != "CpuRef":  # whose programs have no native entry
+    def _register_kernel(self) -> CData:
+        """The TfLiteRegistration of the node that stands for a partition."""
+        registration = ffi.new("TfLiteRegistration *", {"custom_name": _KERNEL_NAME, "version": 1})
+        registration.init = self.callbacks.init
+        registration.free = self.callbacks.release
+        registration.prepare = self.callbacks.prepare
+        registration.invoke = self.callbacks.invoke
+        if self._backends.generates_code:
             try:
-                return ffi.cast("NodeFunction", native_invoke(self.backends.cache))
-            except Exception as error:
-                self.backends.report_failure(name, error)
-        return self._callbacks.invoke
+                registration.invoke = ffi.cast("NodeFunction", native_invoke(self._backends.cache))
+            except Exception as error:  # then no model's code could be generated either
+                raise BackendUnavailableError(f"LLVM does not work: {_describe(error)}") from error
+        return registration
+
+    def _can_run(self) -> bool:
+        """Whether claimed nodes would run. A process may enter its sandbox after loading litekiln."""
+        if self._is_usable and self._backends.generates_code:
+            try:
+                require_executable_memory()
+            except BackendUnavailableError as error:
+                self._stand_aside(error)
+        return self._is_usable
+
+    def _stand_aside(self, error: BackendUnavailableError) -> None:
+        """Claim nothing from now on, or raise the error where TfLite's kernels are not what is wanted."""
+        if self.options.disable_tflite_runtime_fallback or _observation.get():
+            raise error
+        self._is_usable = False
+        _logger.warning("%s; models stay with TfLite", error)
+
+    def _report(self, claim: Claim) -> None:
+        """Log why each node stays with TfLite, and raise an error if the options allow none to."""
+        if observation := _observation.get():
+            observation.claims.append(claim)
+        reasons = [
+            f"node {node} ({claim.graph.operators[node].code!r}) stays with TfLite: {reason}"
+            for node, reason in claim.refusals.items()
+        ]
+        for reason in reasons:
+            _logger.info("%s", reason)
+        if reasons and self.options.disable_tflite_runtime_fallback:
+            raise UnsupportedError(f"fallback is disabled, but {reasons[0]}")
+        _logger.info("claimed %d of %d nodes", len(claim.nodes), len(claim.subgraph.order))
 
 
 def _describe(error: Exception) -> str:
-    """The message, and the place that raised it."""
-    places, frames = [], error.__traceback__
-    while frames is not None:
-        code = frames.tb_frame.f_code
-        if code.co_name not in ("require", "check", "_check"):
-            places.append(
-                f"at function {code.co_name} [{os.path.basename(code.co_filename)}:{frames.tb_lineno}]"
-            )
-        frames = frames.tb_next
+    """The error's message, and the place that raised it."""
+    places = [
+        f"at function {frame.f_code.co_name} [{os.path.basename(frame.f_code.co_filename)}:{line}]"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_name not in ("require", "check", "_check")
+    ]
     return f"{error if isinstance(error, LitekilnError) else repr(error)} {places[-1]}"
 
 
 def _reporting(
     callback: Callable[[CData, int, int], int], failure: int = constants.STATUS_ERROR
 ) -> Callable[..., int]:
-    """Turns an exception into TfLite's own kind of error."""
+    """Wrap a callback so that an exception becomes a message to TfLite, and the result `failure`."""
 
     @functools.wraps(callback)
     def guarded(address: int, subject: int, status: int, *_: int) -> int:
@@ -172,6 +218,7 @@ def _configure_logging(level: int | None) -> None:
 
 
 def create(keys: int, values: int, count: int, report: int, callbacks: int) -> int:
+    """The address of a new TfLiteDelegate with these `count` options, or 0 after a message to `report`."""
     try:
         options = parse_options(dict(zip(_texts(keys, count), _texts(values, count), strict=True)))
         _configure_logging(options.logging_severity)
@@ -192,7 +239,7 @@ def _texts(address: int, count: int) -> list[str]:
 
 
 def release(address: int, *_: int) -> int:
-    """Drop a delegate or a partition. A partition keeps its delegate, whose struct TfLite still reads."""
+    """Drop the delegate or the partition that TfLite knows by this address."""
     _partitions.pop(address, None)
     _plugins.pop(address, None)
     return _OK
@@ -200,7 +247,7 @@ def release(address: int, *_: int) -> int:
 
 @_reporting
 def claim(context: CData, delegate: int, _: int) -> int:
-    if context.tensor_count > 1:
+    if context.tensor_count > 1:  # a node needs two tensors, and so does finding their stride
         _plugins[delegate].claim(context)
     return _OK
 
@@ -210,24 +257,25 @@ def init(context: CData, address: int, _: int) -> int:
     params = ffi.cast("TfLiteDelegateParams *", address)
     plugin = _plugins[address_of(params.delegate)]
     partition = plugin.add_partition(context, params)
-    _partitions[partition.gate.address] = partition, plugin
-    return partition.gate.address
+    _partitions[partition.dispatcher.address] = Kernel(partition, plugin)
+    return partition.dispatcher.address
 
 
-def _partition(node: int) -> Partition:
+def _kernel(node: int) -> Kernel:
     address = address_of(ffi.cast("TfLiteNode *", node).user_data)
     if not address:  # TfLite takes no notice when `init` fails
         raise ExecutionError("this partition could not be created")
-    return _partitions[address][0]
+    return _partitions[address]
 
 
 @_reporting
 def prepare(context: CData, node: int, _: int) -> int:
-    _partition(node).prepare()
+    partition, plugin = _kernel(node)
+    partition.prepare(plugin.callbacks.is_interrupted)
     return _OK
 
 
 @_reporting
 def invoke(context: CData, node: int, status: int) -> int:
-    _partition(node).invoke(status)
+    _kernel(node).partition.invoke(status)
     return _OK

@@ -20,6 +20,7 @@ import numpy as np
 
 from litekiln.graph.errors import InvalidArgumentError
 from litekiln.kernels.backend import Program
+from litekiln.kernels.cancellation import check_cancelled
 from litekiln.opencl.device import Device
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ def tune(computation: Computation, level: int, build: Callable[[Tuning], Program
     tensors = [array.ctypes.data for array in arrays]
 
     def tuned(weight: float) -> Tuning:
+        check_cancelled()
         first = build(Tuning(weight))
         count, others = len(first.workloads), range(1, ASSUMPTIONS_BY_LEVEL[level])
         programs = itertools.chain([first], (build(Tuning(weight, [number] * count)) for number in others))

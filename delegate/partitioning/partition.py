@@ -6,6 +6,7 @@ import hashlib
 import logging
 import time
 import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,14 +17,15 @@ from litekiln.graph.errors import BackendUnavailableError, ExecutionError, Layer
 from litekiln.graph.model import ABSENT
 from litekiln.graph.tensor import Array, Shape
 from litekiln.kernels.backend import Program
+from litekiln.kernels.cancellation import Cancelled, cancel_when, check_cancelled
+from litekiln.kernels.host import usable_processors
 from litekiln.lowering.graph_lowering import Lowering
 from litekiln.options import Options
 from litekiln.partitioning.backends import Backends
 from litekiln.partitioning.cache_key import digest_nodes
 from litekiln.partitioning.claim import Claim, Fragment
-from litekiln.partitioning.processors import usable_processors
 from litekiln.tflite.context import Context
-from litekiln.tflite.fast_invoke import FastPath, Gate
+from litekiln.tflite.fast_invoke import Dispatcher, FastPath
 
 if TYPE_CHECKING:
     from litekiln.diagnostics.monitor import Monitor
@@ -33,20 +35,31 @@ VARIANTS_KEPT = 8  # each has an arena of its own; an older one comes back from 
 _logger = logging.getLogger("litekiln")
 
 
-class Arrival(NamedTuple):
-    """What a program is compiled for: each input's shape, and its values if they come from shapes."""
+class KnownInput(NamedTuple):
+    """What a program may assume of one input: its shape, and its values if they were computed from shapes."""
 
     shape: Shape
     values: bytes | None
 
 
+KnownInputs = tuple[KnownInput, ...]  # in the order of `Partition.inputs`
+
+
+class KnownOutput(NamedTuple):
+    """What follows for one output from the known inputs, before any inference."""
+
+    shape: Shape
+    values: Array | None
+
+
 @dataclass(frozen=True, eq=False)
 class Variant:
+    """A partition, compiled for one set of known inputs."""
+
     backend: str
     program: Program
     arguments: tuple[int, ...]  # the tensors that the program takes: inputs, and then outputs
-    shapes: dict[int, Shape]  # of the partition's outputs
-    folded: dict[int, Array]  # the outputs that are known before the inference
+    outputs: dict[int, KnownOutput]
     fast_path: FastPath | None  # None if the program can only run through Python
     all_shapes: dict[int, Shape]  # of every tensor that the partition reads or computes
 
@@ -59,19 +72,19 @@ class Partition:
         fragment: Fragment,
         backends: Backends,
         options: Options,
-        gate: Gate,
+        dispatcher: Dispatcher,
     ) -> None:
-        self.claim, self.fragment, self.gate = claim, fragment, gate
-        self.variant: Variant | None = None
+        self.claim, self.fragment, self.dispatcher = claim, fragment, dispatcher
+        self.variant: Variant | None = None  # the one in use
         self.monitor: Monitor | None = None  # only if something diagnostic is asked for
         self.siblings: weakref.WeakSet[Partition] = weakref.WeakSet()  # the partitions of this subgraph
         self._context, self._backends, self._options = context, backends, options
-        self._variants: dict[tuple[Arrival, ...], Variant] = {}  # the most recently used comes last
+        self._variants: dict[KnownInputs, Variant] = {}  # the most recently used comes last
         self._failed_backends: set[str] = set()
         # No reader of a static tensor takes it from TfLite's memory, unless it is the application.
-        unseen = claim.static.intersection(fragment.outputs).difference(claim.graph.outputs)
-        self.outputs = [tensor for tensor in fragment.outputs if tensor not in unseen]
-        self._unseen = sorted(unseen)
+        unread = claim.static.intersection(fragment.outputs).difference(claim.graph.outputs)
+        self.outputs = [tensor for tensor in fragment.outputs if tensor not in unread]
+        self._unread_outputs = sorted(unread)
         self.nodes = self._needed_nodes()
         self.inputs = [
             tensor
@@ -79,13 +92,17 @@ class Partition:
             if tensor != ABSENT and claim.graph.tensors[tensor].data is None and tensor not in claim.static
         ]
 
-    def prepare(self) -> None:
+    def prepare(self, is_interrupted: Callable[[], bool]) -> None:
+        """Give the outputs their shapes, and compile. After an interruption, the next call compiles."""
         most, fixed = usable_processors(), self._options.number_of_threads
-        self.gate.limit_threads(fixed or 1, min(fixed or most, most))
-        for tensor in self._unseen:
+        self.dispatcher.limit_threads(fixed or 1, min(fixed or most, most))
+        for tensor in self._unread_outputs:
             self._context.resize(tensor, (0,))
         try:
-            self._select(is_running=False)
+            self._select(is_running=False, should_stop=is_interrupted)
+        except Cancelled:
+            # A failure would give the application TfLite's RuntimeError instead of its own exception.
+            _logger.info("a signal stopped the compiling of %d nodes", len(self.fragment.nodes))
         except LayerValidationError:
             tensors = self.claim.graph.tensors
             if any(self._context.shape(tensor) != tensors[tensor].info.shape for tensor in self.inputs):
@@ -95,7 +112,7 @@ class Partition:
                 self._context.make_dynamic(tensor)
 
     def invoke(self, status: int) -> None:
-        """Finish an inference: one that the gate could not start, or whose program gave it this status."""
+        """Finish an inference: one that took no fast path, or whose program gave this status there."""
         if status and self.variant:
             message = self.variant.program.failure(status)
             if status > 0:
@@ -107,91 +124,111 @@ class Partition:
             if not all(addresses):
                 raise ExecutionError(f"tensor {variant.arguments[addresses.index(0)]} has no memory")
             try:
-                return variant.program.run(addresses, self.gate.threads(self._context.thread_count))
+                return variant.program.run(addresses, self.dispatcher.threads(self._context.thread_count))
             except BackendUnavailableError as error:
                 self._abandon(variant.backend, error)
 
     def _abandon(self, backend: str, error: Exception) -> None:
-        """A device was lost before it wrote any tensor, so the next back end can run the same inference."""
+        """Give up a back end whose device was lost. It wrote no tensor, so the next can run the inference."""
         self._backends.report_failure(backend, error)
         self._failed_backends.add(backend)
         self._variants.clear()
 
-    def _select(self, is_running: bool) -> Variant:
-        """Switch to the program for the inputs as they are now, and give the outputs their shapes."""
-        context, previous, self.variant = self._context, self.variant, None
-        self.gate.close()
-        arrivals = tuple(
-            Arrival(
-                context.shape(tensor),
-                context.folded_bytes(tensor) if tensor in self.claim.shape_values else None,
-            )
-            for tensor in self.inputs
-        )
-        variant = self._variants.pop(arrivals) if arrivals in self._variants else self._compile(arrivals)
-        self._variants[arrivals] = variant
+    def _select(self, is_running: bool, should_stop: Callable[[], bool] | None = None) -> Variant:
+        """Switch to the variant for the inputs as they are now, and give the outputs their shapes."""
+        previous, self.variant = self.variant, None
+        self.dispatcher.close()
+        inputs = tuple(map(self._known_input, self.inputs))
+        if variant := self._variants.pop(inputs, None):
+            self._publish(variant.outputs, is_running, is_new=variant is not previous)
+        else:
+            started = time.perf_counter()
+            lowering = self._lower(inputs)
+            outputs = {tensor: self._known_output(lowering, tensor) for tensor in self.outputs}
+            self._publish(outputs, is_running, is_new=True)  # first, as the compiling may be cancelled
+            with cancel_when(should_stop):
+                variant = self._compile(lowering, inputs, outputs, started)
+        self._variants[inputs] = variant
         if len(self._variants) > VARIANTS_KEPT:
             del self._variants[next(iter(self._variants))]
-        for tensor, shape in variant.shapes.items():
-            if tensor in variant.folded:
-                context.fold(tensor, variant.folded[tensor])
+        self.variant = variant
+        if variant.fast_path:
+            self.dispatcher.open(variant.fast_path)
+        return variant
+
+    def _known_input(self, tensor: int) -> KnownInput:
+        values = self._context.folded_bytes(tensor) if tensor in self.claim.shape_values else None
+        return KnownInput(self._context.shape(tensor), values)
+
+    def _known_output(self, lowering: Lowering, tensor: int) -> KnownOutput:
+        buffer = lowering.buffer(tensor)
+        is_folded = buffer.is_constant and tensor in self.claim.shape_values
+        return KnownOutput(buffer.shape, buffer.value if is_folded else None)
+
+    def _publish(self, outputs: dict[int, KnownOutput], is_running: bool, is_new: bool) -> None:
+        """Tell TfLite the outputs' shapes, and the values of those that are known."""
+        context = self._context
+        for tensor, (shape, values) in outputs.items():
+            if values is not None:
+                context.fold(tensor, values)
+                if is_new:
+                    self._close_readers_of(tensor)
             elif not is_running:
                 context.resize(tensor, shape)
             elif context.shape(tensor) != shape or (all(shape) and not context.data(tensor)):
                 context.make_dynamic(tensor)
                 context.resize(tensor, shape)
-        if variant.folded and variant is not previous:  # a gate checks shapes, not values
-            for sibling in self.siblings:
-                if not variant.folded.keys().isdisjoint(sibling.inputs):
-                    sibling.gate.close()
-        self.variant = variant
-        if variant.fast_path:
-            self.gate.open(variant.fast_path)
-        return variant
 
-    def _compile(self, arrivals: tuple[Arrival, ...]) -> Variant:
-        start, lowering = time.perf_counter(), self._lower(arrivals)
-        results = {tensor: lowering.buffer(tensor) for tensor in self.outputs}
-        shapes = {tensor: buffer.shape for tensor, buffer in results.items()}
-        folded = {
-            tensor: buffer.value
-            for tensor, buffer in results.items()
-            if buffer.is_constant and tensor in self.claim.shape_values
-        }
-        written = [tensor for tensor, buffer in results.items() if buffer.size]
+    def _close_readers_of(self, tensor: int) -> None:
+        """Make the partitions that read the tensor select again: their guards check shapes, not values."""
+        for sibling in self.siblings:
+            if tensor in sibling.inputs:
+                sibling.dispatcher.close()
+
+    def _compile(
+        self, lowering: Lowering, inputs: KnownInputs, outputs: dict[int, KnownOutput], started: float
+    ) -> Variant:
+        """`started` is the time at which the lowering began, for the monitor."""
+        check_cancelled()
+        written = [tensor for tensor, output in outputs.items() if all(output.shape)]
         arguments = (*lowering.inputs, *written)
         inner = self.monitor.inner_tensors(lowering, written) if self.monitor else []
-        key = hashlib.sha256(repr((self._digest, arguments, inner, arrivals)).encode()).hexdigest()
-        computation, lowered = lowering.computation(written + inner), time.perf_counter()
+        key = hashlib.sha256(repr((self._digest, arguments, inner, inputs)).encode()).hexdigest()
+        computation = lowering.computation(written + inner)
+        lowered = time.perf_counter()
         backend, program = self._backends.compile(computation, key, self._failed_backends)
         if self.monitor:
-            program = self.monitor.watch(backend, program, lowering, written, (start, lowered))
+            program = self.monitor.watch(backend, program, lowering, written, (started, lowered))
         _logger.info(
             "%s runs %d nodes as %d workloads", backend, len(self.fragment.nodes), len(program.workloads)
         )
-        known = shapes | {
-            tensor: arrival.shape for tensor, arrival in zip(self.inputs, arrivals, strict=True)
-        }
-        checked = [(tensor, known[tensor]) for tensor in dict.fromkeys([*arguments, *self.inputs])]
-        fast_path = (
-            FastPath(program.entry, checked, len(arguments), self._context.stride) if program.entry else None
-        )
-        return Variant(backend, program, arguments, shapes, folded, fast_path, lowering.shapes)
+        shapes = {tensor: output.shape for tensor, output in outputs.items()}
+        shapes |= {tensor: known.shape for tensor, known in zip(self.inputs, inputs, strict=True)}
+        fast_path = self._fast_path(program, arguments, shapes)
+        return Variant(backend, program, arguments, outputs, fast_path, lowering.shapes)
 
-    def _lower(self, arrivals: tuple[Arrival, ...]) -> Lowering:
-        tensors, shapes, values = self.claim.graph.tensors, {}, {}
-        for tensor, (shape, folded) in zip(self.inputs, arrivals, strict=True):
+    def _fast_path(
+        self, program: Program, arguments: Sequence[int], shapes: dict[int, Shape]
+    ) -> FastPath | None:
+        if program.entry is None:
+            return None
+        # An input that the program does not take may still have decided its shapes.
+        guarded = [(tensor, shapes[tensor]) for tensor in dict.fromkeys([*arguments, *self.inputs])]
+        return FastPath(program.entry, guarded, len(arguments), self._context.stride)
+
+    def _lower(self, inputs: KnownInputs) -> Lowering:
+        tensors = self.claim.graph.tensors
+        shapes, values = {}, {}
+        for tensor, (shape, folded) in zip(self.inputs, inputs, strict=True):
             shapes[tensor] = shape
             if folded is not None:
                 values[tensor] = np.frombuffer(folded, tensors[tensor].info.dtype.numpy).reshape(shape)
-        ready, self.claim.lowering = self.claim.lowering, None
+        # Claiming lowered the whole subgraph at the file's shapes. That can serve once.
+        from_claim, self.claim.lowering = self.claim.lowering, None
         is_whole = len(self.fragment.nodes) == len(self.claim.subgraph.order)
-        if (
-            ready
-            and is_whole
-            and all(shape == tensors[tensor].info.shape for tensor, shape in shapes.items())
-        ):
-            return ready
+        has_file_shapes = all(shape == tensors[tensor].info.shape for tensor, shape in shapes.items())
+        if from_claim and is_whole and has_file_shapes:
+            return from_claim
         lowering = Lowering(self.claim.graph, shapes, values)
         for node in self.nodes:
             lowering.add(node, is_claimed=True)
@@ -202,16 +239,14 @@ class Partition:
         return digest_nodes(self.claim.graph, self.nodes)
 
     def _needed_nodes(self) -> list[int]:
-        """Its own, after those that give the static tensors that it needs, whoever has claimed them."""
+        """The nodes to lower: those that give its static tensors, whoever claimed them, and then its own."""
         claim, operators = self.claim, self.claim.graph.operators
         own = [node for node in self.fragment.nodes if not claim.is_static(node)]
-        pending, folding = (
-            [*self.outputs, *(tensor for node in own for tensor in operators[node].inputs)],
-            set(),
-        )
+        pending = [*self.outputs, *(tensor for node in own for tensor in operators[node].inputs)]
+        static_nodes = set()
         while pending:
             tensor = pending.pop()
-            if tensor in claim.static and (node := claim.subgraph.writers[tensor]) not in folding:
-                folding.add(node)
+            if tensor in claim.static and (node := claim.subgraph.writers[tensor]) not in static_nodes:
+                static_nodes.add(node)
                 pending += operators[node].inputs
-        return sorted(folding, key=claim.subgraph.positions.__getitem__) + own
+        return sorted(static_nodes, key=claim.subgraph.positions.__getitem__) + own

@@ -125,4 +125,5 @@ typedef struct {
   FreeFunction release;
   NodeFunction prepare, invoke;
   int (*finish)(TfLiteContext *, TfLiteNode *, int status); /* `invoke`, after a program has given this status */
+  bool (*is_interrupted)(void); /* whether a signal handler's exception waits for this thread's call to return */
 } Callbacks;

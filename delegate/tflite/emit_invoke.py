@@ -17,19 +17,19 @@ def emit_invoke() -> Module:
     code = Function(I32, (POINTER, POINTER))
     context = Record(code, abi.ffi.typeof("TfLiteContext"), code.parameters[0])
     node = Record(code, abi.ffi.typeof("TfLiteNode"), code.parameters[1])
-    gate = Record(code, fast_invoke_h.ffi.typeof("Gate"), node.load("user_data"))
+    dispatcher = Record(code, fast_invoke_h.ffi.typeof("Dispatcher"), node.load("user_data"))
 
     def finish_if(condition: Value, status: Value = _NOT_RUN) -> None:
         with code.when(condition):
-            code.give(code.call(gate.load("finish"), I32, context.pointer, node.pointer, status))
+            code.give(code.call(dispatcher.load("finish"), I32, context.pointer, node.pointer, status))
 
-    with code.when(_is_null(code, gate.pointer)):  # `init` failed
+    with code.when(_is_null(code, dispatcher.pointer)):  # `init` failed
         code.give(literal(I32, abi.constants.STATUS_ERROR))
-    fast_path = gate.follow("fast_path")
+    fast_path = dispatcher.follow("fast_path")
     finish_if(_is_null(code, fast_path.pointer))
     addresses = _gather_addresses(code, context, fast_path, finish_if)
-    threads = code.generic("smax", context.load("thread_count"), gate.load("least_threads"))
-    threads = code.generic("smin", threads, gate.load("most_threads"))
+    threads = code.generic("smax", context.load("thread_count"), dispatcher.load("least_threads"))
+    threads = code.generic("smin", threads, dispatcher.load("most_threads"))
     status = code.call(fast_path.load("function"), I32, fast_path.load("state"), addresses, threads)
     finish_if(code.compare("ne", status, 0), status)
     code.give(status)

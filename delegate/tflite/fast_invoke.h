@@ -19,4 +19,4 @@ typedef struct {
   FastPath *fast_path; /* or NULL, which sends every inference to `finish` */
   void *finish;        /* Callbacks.finish */
   int32_t least_threads, most_threads;
-} Gate;
+} Dispatcher;

@@ -1,6 +1,6 @@
 """The native `invoke`: while a partition's shapes stay as they were prepared, an inference runs no Python.
 
-A node's `user_data` points to a `Gate`, which leads to the `FastPath` of the current program. Anything
+A node's `user_data` points to a `Dispatcher`, which leads to the `FastPath` of the current program. Anything
 unexpected, and any failure, goes to Python's `invoke` instead. `fast_invoke.h` declares the records, and
 `emit_invoke.py` writes the code.
 """
@@ -44,11 +44,11 @@ class FastPath:
         self.record = ffi.new("FastPath *", fields)
 
 
-class Gate:
+class Dispatcher:
     """Sends a partition's inferences down a fast path or to `finish`, and limits their threads."""
 
     def __init__(self, finish: CData) -> None:
-        self._record = ffi.new("Gate *", {"finish": finish, "least_threads": 1, "most_threads": 1})
+        self._record = ffi.new("Dispatcher *", {"finish": finish, "least_threads": 1, "most_threads": 1})
         self._fast_path: FastPath | None = None  # kept while the record points to it
         self.address = address_of(self._record)
 

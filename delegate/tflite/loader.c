@@ -1,13 +1,12 @@
 /* TfLite's plugin entry points and kernel callbacks, each forwarded to the module litekiln.plugin.
    It links nothing and looks Python up at run time, so one binary serves every CPython and C library
    of an architecture, and also hosts that have no Python of their own. */
-#define _GNU_SOURCE
-#include <dlfcn.h>
+#include "loader.inc"
+
 #include <limits.h>
 #include <pthread.h>
+#include <signal.h>
 #include <spawn.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,35 +15,31 @@
 
 #include "abi.h"
 
-int Py_IsInitialized(void), PyGILState_Ensure(void), PyErr_ExceptionMatches(void *);
-void Py_InitializeEx(int), PyGILState_Release(int), Py_DecRef(void *), Py_SetProgramName(wchar_t *);
-void PyErr_Fetch(void **, void **, void **), PyErr_Restore(void *, void *, void *);
-void PyErr_WriteUnraisable(void *), PyErr_SetInterrupt(void);
-void *PyEval_SaveThread(void), *PyImport_ImportModule(const char *), *PyLong_AsVoidPtr(void *);
-void *PyObject_CallMethod(void *, const char *, const char *, ...);
-wchar_t *Py_DecodeLocale(const char *, size_t *);
-extern void *PyExc_KeyboardInterrupt;
-#define PY(name) ((__typeof__(&name))dlsym(RTLD_DEFAULT, #name))
-
-static int is_running(void) { return PY(Py_IsInitialized) && PY(Py_IsInitialized)(); }
+static bool is_running(void) { return PY(Py_IsInitialized) && PY(Py_IsInitialized)(); }
 
 /* name(a, b, c, d, e), with integers in and out; `failure` if it raises or Python is shutting down. */
 static intptr_t call(intptr_t failure, const char *name, void *a, void *b, intptr_t c, void *d, void *e) {
   if (!is_running()) return failure;
-  int lock = PY(PyGILState_Ensure)();
-  void *type, *value, *traceback; /* an interpreter may be freed while an exception propagates */
-  PY(PyErr_Fetch)(&type, &value, &traceback);
-  void *module = PY(PyImport_ImportModule)("litekiln.plugin");
-  void *result = module ? PY(PyObject_CallMethod)(module, name, "nnnnn", a, b, c, d, e) : NULL;
+  int gil = PY(PyGILState_Ensure)();
+  Exception propagating; /* an interpreter may be freed while an exception propagates */
+  PY(PyErr_Fetch)(&propagating.type, &propagating.value, &propagating.traceback);
+  /* The garbage collector may release on a thread that a fork is waiting for, so releasing waits for no fork. */
+  bool holds_forks = strcmp(name, "release") != 0;
+  if (holds_forks) hold_forks();
+  hold_signals();
+  watch_forks();
+
+  PyObject *module = PY(PyImport_ImportModule)("litekiln.plugin");
+  PyObject *result = module ? PY(PyObject_CallMethod)(module, name, "nnnnn", a, b, c, d, e) : NULL;
   intptr_t answer = result ? (intptr_t)PY(PyLong_AsVoidPtr)(result) : failure;
-  if (!result) { /* Ctrl-C is raised again once the application's own code runs */
-    if (PY(PyErr_ExceptionMatches)(*PY(PyExc_KeyboardInterrupt))) PY(PyErr_SetInterrupt)();
-    else PY(PyErr_WriteUnraisable)(module);
-  }
+  if (!result) PY(PyErr_WriteUnraisable)(module);
   PY(Py_DecRef)(result);
   PY(Py_DecRef)(module);
-  PY(PyErr_Restore)(type, value, traceback);
-  PY(PyGILState_Release)(lock);
+
+  release_signals();
+  if (holds_forks) release_forks();
+  PY(PyErr_Restore)(propagating.type, propagating.value, propagating.traceback);
+  PY(PyGILState_Release)(gil);
   return answer;
 }
 
@@ -68,7 +63,7 @@ static int finish(TfLiteContext *context, TfLiteNode *node, int status) {
 
 static int invoke(TfLiteContext *context, TfLiteNode *node) { return finish(context, node, 0); }
 
-static Callbacks callbacks = {claim, init, release, prepare, invoke, finish};
+static Callbacks callbacks = {claim, init, release, prepare, invoke, finish, is_interrupted};
 
 /* The Python that this library was installed for: PREFIX/lib/python3.N/... has PREFIX/bin/python3. */
 static const char *find_python(char *path, size_t size) {
@@ -100,6 +95,18 @@ static void ask_python(const char *python, char *answer, size_t size) {
   close(ends[0]);
 }
 
+/* Whatever first imports `signal` gives SIGINT a handler of Python's, and Ctrl-C would no longer stop the host. */
+static void leave_sigint_to_host(void) {
+  struct sigaction native;
+  sigaction(SIGINT, NULL, &native);
+  PyObject *module = PY(PyImport_ImportModule)("_signal");
+  if (module && native.sa_handler == SIG_DFL) {
+    PyObject *default_action = PY(PyObject_GetAttrString)(module, "SIG_DFL");
+    PY(Py_DecRef)(PY(PyObject_CallMethod)(module, "signal", "iN", SIGINT, default_action));
+  }
+  PY(Py_DecRef)(module);
+}
+
 static void start_python(void) {
   char path[PATH_MAX], answer[2 * PATH_MAX] = "";
   if (PY(Py_IsInitialized)) return; /* the host has its own */
@@ -107,6 +114,7 @@ static void start_python(void) {
   if (!*answer || !dlopen(answer, RTLD_NOW | RTLD_GLOBAL)) return;
   PY(Py_SetProgramName)(PY(Py_DecodeLocale)(answer + strlen(answer) + 1, NULL));
   PY(Py_InitializeEx)(0);
+  leave_sigint_to_host();
   PY(PyEval_SaveThread)();
 }
 

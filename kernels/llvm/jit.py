@@ -22,6 +22,8 @@ LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 # Erratum 835769: on a Cortex-A53, a 64-bit multiply-add right after a load or a store may give a wrong sum.
 A53_WORKAROUND = "+fix-cortex-a53-835769"
 
+host.hold_during_forks(llvm.ffi.lib._lock)  # llvmlite takes it for every call, and has no public name for it
+
 
 @dataclass(frozen=True)
 class Processor:
@@ -70,6 +72,7 @@ class Library:
     """Object files loaded into this process. Their code lives as long as this does."""
 
     def __init__(self, *objects: bytes) -> None:
+        host.require_executable_memory()
         # llvmlite's own memory manager keeps code and constants together, as the small code model needs.
         self._engine = llvm.create_mcjit_compiler(_parse(""), _machine(Processor()), use_lmm=True)
         for code in objects:

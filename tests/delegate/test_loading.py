@@ -1,6 +1,7 @@
 """`load_delegate` and its options."""
 
 import logging
+import platform
 
 import pytest
 
@@ -10,7 +11,7 @@ from litekiln.partitioning import backends
 from litekiln.plugin import observe
 from tests.delegate.models import quantized_network, split_network
 from tests.support import model_bytes, seeded_inputs
-from tests.support.host import load_delegate, logged_warnings, oracle, run_steps
+from tests.support.host import STRICT, load_delegate, logged_warnings, oracle, partition_count, run_steps
 
 
 def backend_used(options):
@@ -53,18 +54,47 @@ def test_a_bad_option_is_named_with_what_is_valid(key, value, message):
         load_delegate(litekiln.library_path(), {key: value})
 
 
-def test_a_back_end_that_cannot_start_gives_way_or_fails_the_load(monkeypatch):
+@pytest.fixture
+def no_gpu(monkeypatch):
     def create(name, *rest, original=backends.create_backend):
         if name == "GpuAcc":
             raise BackendUnavailableError("no device")
         return original(name, *rest)
 
     monkeypatch.setattr(backends, "create_backend", create)
+
+
+def test_a_back_end_that_cannot_start_gives_way(no_gpu):
     with logged_warnings() as warnings:
         assert backend_used({"backends": "GpuAcc,CpuAcc"}) == "CpuAcc"
-    assert warnings == ["no device; using CpuAcc"]
-    with pytest.raises(ValueError, match="no device"):
-        backend_used({"backends": "GpuAcc"})
+        assert backend_used({"backends": "GpuAcc,CpuRef"} | STRICT) == "CpuRef"
+    assert warnings == ["no device; using CpuAcc", "no device; using CpuRef"]
+
+
+FOREIGN_TARGET = "avx2" if platform.machine() == "aarch64" else "neon"
+HOPELESS = [
+    ({"backends": "GpuAcc"}, "no device"),
+    ({"cpu-target": FOREIGN_TARGET}, f"cpu-target is '{FOREIGN_TARGET}'; on this processor"),
+]
+
+
+@pytest.mark.parametrize(("options", "reason"), [*HOPELESS, ({"backends": "GpuAcc,CpuRef"}, "no device")])
+def test_with_no_fast_back_end_models_stay_with_tflite(no_gpu, options, reason):
+    content = model_bytes(quantized_network())
+    with logged_warnings() as warnings:
+        delegate = load_delegate(litekiln.library_path(), options)
+        interpreters = [oracle(content, experimental_delegates=[delegate]) for _ in range(2)]
+    assert list(map(partition_count, interpreters)) == [0, 0]
+    assert len(warnings) == 1
+    assert warnings[0].startswith(reason) and warnings[0].endswith("; models stay with TfLite")
+
+
+@pytest.mark.parametrize(("options", "reason"), HOPELESS)
+def test_with_no_back_end_strict_loads_and_tools_fail(no_gpu, options, reason):
+    with pytest.raises(ValueError, match=reason):
+        load_delegate(litekiln.library_path(), options | STRICT)
+    with pytest.raises(ValueError, match=reason), observe():
+        load_delegate(litekiln.library_path(), options)
 
 
 def test_the_log_says_why_each_node_stayed(caplog):

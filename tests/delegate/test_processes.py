@@ -1,5 +1,6 @@
 """What only a whole process shows: forks, exits, signals, idling, leaks and start-up."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -8,14 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from litekiln.partitioning.processors import quota, usable_processors
+from litekiln.kernels.host import processor_quota, usable_processors
+from tests.delegate.models import quantized_network
+from tests.support import model_bytes
 
 PRELUDE = """
 import os, signal, sys, threading, time
 from tests.delegate.models import quantized_network
 from tests.support.case import assert_matches
 from tests.support.conformance import model_bytes
-from tests.support.host import delegated, oracle, run_steps
+from tests.support.host import delegated, logged_warnings, make_delegate, oracle, partition_count, run_steps
 from tests.support.inputs import seeded_inputs
 
 graph = quantized_network(size=48)  # large enough to be shared among threads
@@ -27,9 +30,9 @@ def check(interpreter):
 """
 
 
-def run_script(script, **variables):
+def run_script(script, prelude=PRELUDE, **variables):
     """Its output. It must succeed, and print no error."""
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PRELUDE + textwrap.dedent(script)]
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", prelude + textwrap.dedent(script)]
     done = subprocess.run(
         command,
         cwd=Path(__file__).parents[2],
@@ -81,25 +84,191 @@ def test_exit_with_interpreters_alive_in_cycles_and_running():
     assert run_script(script) == "done\n"
 
 
-@pytest.mark.parametrize(
-    "stage", ["plugin.Plugin.claim", "partition.Partition._lower", "partition.Partition.invoke"]
-)
-def test_ctrl_c_reaches_the_application_and_breaks_nothing(stage):
-    script = f"""
-    from litekiln.partitioning import partition
-    from litekiln import plugin
-    original, {stage} = {stage}, lambda *_: signal.raise_signal(signal.SIGINT)
-    try:
-        try:
-            check(delegated(model, "CpuRef"))
-        finally:
-            time.sleep(0)
-    except KeyboardInterrupt:
-        print("interrupted")
-    {stage} = original
-    check(delegated(model, "CpuRef"))
+def test_a_fork_waits_for_a_thread_that_is_importing_lowering_or_in_llvm(tmp_path):
+    script = """
+    import os, signal, sys, threading, time
+    from ai_edge_litert.interpreter import Interpreter, load_delegate
+    import litekiln
+    inside = threading.Semaphore(0)
+
+    def load():
+        delegate = load_delegate(litekiln.library_path(), {"disable-tflite-runtime-fallback": "true"})
+        interpreter = Interpreter(os.environ["MODEL"], experimental_delegates=[delegate])
+        interpreter.allocate_tensors()
+        interpreter.invoke()
+
+    def fork_and_load():
+        if not (child := os.fork()):
+            signal.alarm(30)
+            load()
+            os._exit(0)
+        return os.waitpid(child, 0)[1]
+
+    def stall_at(name):
+        def trace(frame, event, _):
+            if name in (frame.f_code.co_name, frame.f_globals["__name__"]):
+                sys.settrace(None)
+                inside.release()
+                time.sleep(0.1)  # with whatever locks it has
+
+        sys.settrace(trace)
+        load()
+
+    # Two imports, and the body of a cached property.
+    for name in ("litekiln.plugin", "litekiln.kernels.cpu.compiler", "_digest"):
+        thread = threading.Thread(target=stall_at, args=[name])
+        thread.start()
+        assert inside.acquire(timeout=60)
+        print(fork_and_load())
+        thread.join()
+
+    def finalize():  # as the garbage collector does, outside any call from TfLite
+        with sys.modules["llvmlite.binding"].ffi.lib._lock:
+            inside.release()
+            time.sleep(0.1)
+
+    threading.Thread(target=finalize).start()
+    inside.acquire()
+    print(fork_and_load())
     """
-    assert run_script(script) == "interrupted\n"
+    model = tmp_path / "model.tflite"
+    model.write_bytes(model_bytes(quantized_network()))
+    assert run_script(script, prelude="", MODEL=str(model), LITEKILN_CACHE_DIR="none") == "0\n" * 4
+
+
+def test_a_signal_while_a_fork_waits_reaches_the_parent_alone():
+    script = """
+    from litekiln.partitioning.partition import Partition
+    inside, parent, lower = threading.Event(), os.getpid(), Partition._lower
+
+    def interrupt_the_fork(*arguments):
+        inside.set()
+        while signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            time.sleep(0.001)
+        os.kill(parent, signal.SIGINT)
+        return lower(*arguments)
+
+    Partition._lower = interrupt_the_fork
+    threading.Thread(target=lambda: check(delegated(model))).start()
+    inside.wait()
+    try:
+        if not os.fork():
+            os._exit(signal.getsignal(signal.SIGINT) is not signal.default_int_handler)
+        time.sleep(0)
+    except KeyboardInterrupt:
+        print(os.getpid() == parent, os.wait()[1])
+    """
+    assert run_script(script) == "True 0\n"
+
+
+def test_a_handlers_exception_reaches_the_application_from_every_stage():
+    script = """
+    from ai_edge_litert.interpreter import Delegate
+    from litekiln.plugin import observe
+    Delegate._delegate_ptr = None  # its `__del__` complains if loading was interrupted
+
+    def signal_at(name):
+        def trace(frame, event, _):
+            if frame.f_code.co_name == name and frame.f_globals["__name__"].startswith("litekiln"):
+                sys.settrace(None)
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        sys.settrace(trace)
+
+    def handler(*_):
+        raise error
+
+    signal.signal(signal.SIGTERM, handler)
+    # An `except OSError` or `except Exception` would take some of these for their own.
+    stages = ["<module>", "create", "decide", "init", "_lower", "fetch", "offer", "compile_object", "release"]
+    errors = [TimeoutError(), SystemExit(0), KeyboardInterrupt(), ValueError()]
+    for stage, error in zip(stages, errors * 3):
+        signal_at(stage)
+        try:
+            delegated(model, options={"cache-dir": "none"}).allocate_tensors()
+            time.sleep(0)
+        except BaseException as caught:
+            assert caught is error and caught.__context__ is None, stage
+        else:
+            raise AssertionError(f"lost in {stage}")
+        assert signal.getsignal(signal.SIGTERM) is handler
+
+    with observe() as observation:
+        interpreter = delegated(model, options={"cache-dir": "none"})
+    signal_at("offer")
+    try:
+        interpreter.allocate_tensors()
+    except BaseException as caught:
+        print(caught is error, observation.partitions[0].variant)  # the compiling has stopped
+    check(interpreter)
+    print(observation.partitions[0].variant.backend)
+
+    interpreter = delegated(model, "CpuRef")
+    signal_at("invoke")
+    try:
+        check(interpreter)
+    except BaseException as caught:
+        print(caught is error)
+    check(interpreter)
+    """
+    assert run_script(script) == "True None\nCpuAcc\nTrue\n"
+
+
+def test_handlers_run_on_time_and_keep_their_settings():
+    script = """
+    import faulthandler, tempfile
+    from litekiln.partitioning.partition import Partition
+    events, lower = [], Partition._lower
+
+    def signal_and_lower(*arguments):
+        signal.raise_signal(signal.SIGUSR1)
+        events.append("lowering")
+        return lower(*arguments)
+
+    def once(number, frame):
+        events.append("handler")
+        signal.signal(number, signal.SIG_IGN)
+
+    signal.signal(signal.SIGUSR1, once)
+    signal.signal(signal.SIGUSR2, lambda *_: None)
+    dump = tempfile.TemporaryFile()
+    faulthandler.register(signal.SIGUSR2, dump, chain=True)  # a native handler in front of Python's
+    Partition._lower = signal_and_lower
+    check(delegated(model))
+    signal.raise_signal(signal.SIGUSR2)
+    print(*events, signal.getsignal(signal.SIGUSR1).name, dump.tell() > 0)
+    """
+    assert run_script(script) == "handler lowering SIG_IGN True\n"
+
+
+FORBID_EXECUTABLE_MEMORY = "import ctypes; ctypes.CDLL(None).prctl(65, 1, 0, 0, 0)"  # PR_SET_MDWE
+PR_GET_MDWE = 66
+with_mdwe = pytest.mark.skipif(ctypes.CDLL(None).prctl(PR_GET_MDWE, 0, 0, 0, 0) < 0, reason="needs Linux 6.3")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reason"),
+    [
+        pytest.param(FORBID_EXECUTABLE_MEMORY, "", "may not make memory executable", marks=with_mdwe),
+        pytest.param("", FORBID_EXECUTABLE_MEMORY, "may not make memory executable", marks=with_mdwe),
+        ("sys.modules['llvmlite'] = None", "", "CpuAcc cannot be loaded"),
+    ],
+    ids=["sandboxed", "sandboxed after loading", "no llvmlite"],
+)
+def test_where_no_code_can_be_generated_models_stay_with_tflite(before, after, reason):
+    script = f"""
+    with logged_warnings() as warnings:
+        {before}
+        delegate = make_delegate(options={{"backends": "CpuAcc,CpuRef"}})
+        {after}
+        for _ in range(2):
+            interpreter = oracle(model, experimental_delegates=[delegate])
+            check(interpreter)
+            assert partition_count(interpreter) == 0
+    print(*warnings, sep="\\n")
+    """
+    (warning,) = run_script(script).splitlines()
+    assert reason in warning and warning.endswith("models stay with TfLite")
 
 
 def test_threads_sleep_when_idle():
@@ -174,4 +343,4 @@ def test_container_quotas(tmp_path, membership, files, expected):
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert quota(tmp_path, tmp_path / "membership") == expected
+    assert processor_quota(tmp_path, tmp_path / "membership") == expected

@@ -2,6 +2,7 @@
    prints the result. Its second round follows a dlclose, and both invoke from another thread. */
 #include <dlfcn.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -47,6 +48,7 @@ static void *context[25] = {(void *)3, get_plan, tensors, NULL, resize, report_e
 static void *invoke(void *status) { return *(int *)status = kernel.invoke(context, &node), NULL; }
 
 int main(int count, char **arguments) {
+  signal(SIGINT, SIG_DFL);
   for (int round = 0; round < 2; round++) {
     void *library = dlopen(arguments[1], RTLD_NOW | RTLD_LOCAL);
     if (!library) return report(dlerror()), 2;
@@ -61,4 +63,5 @@ int main(int count, char **arguments) {
     printf("%d %g %g\n", status, sum[0], sum[1]);
     kernel.free(context, node.user_data), destroy(delegate), dlclose(library);
   }
+  if (signal(SIGINT, SIG_DFL) != SIG_DFL) return report("Python has taken Ctrl-C\n"), 3;
 }

@@ -60,14 +60,14 @@ LOAD = """
 import sys
 from litekiln.partitioning.backends import Backends
 from litekiln.options import Options
-print(Backends(Options(backends=("GpuAcc", "CpuRef"))).names)
+print(Backends(Options(backends=("GpuAcc", "CpuAcc"))).names)
 Backends(Options(backends=("GpuAcc",)))
 """
 
 
 def test_with_no_driver_the_next_back_end_is_used_or_the_load_fails(tmp_path):
     output = run_python(LOAD, OCL_ICD_VENDORS=str(tmp_path))
-    assert output.startswith("['CpuRef'") and output.count("; using CpuRef") == 1
+    assert output.startswith("['CpuAcc'") and output.count("; using CpuAcc") == 1
     assert "Error: GpuAcc found no OpenCL 1.2 device: install" in output.splitlines()[-1]
 
 
@@ -80,7 +80,7 @@ def test_the_gpu_needs_no_writable_cache_folder(tmp_path):
     (tmp_path / "file").touch()
     folders = {"XDG_CACHE_HOME": str(tmp_path / "file/cache"), "POCL_CACHE_DIR": str(tmp_path)}
     script = "import os; os.environ.pop('PYOPENCL_NO_CACHE', None)" + LOAD
-    assert run_python(script, **folders) == "['GpuAcc', 'CpuRef', 'CpuAcc']\n"
+    assert run_python(script, **folders) == "['GpuAcc', 'CpuAcc', 'CpuRef']\n"
 
 
 def test_the_cpu_loads_no_driver():

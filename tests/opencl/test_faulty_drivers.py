@@ -22,7 +22,7 @@ from litekiln.options import Options
 from litekiln.partitioning.backends import Backends
 logging.basicConfig()
 before = dict(os.environ)
-print(Backends(Options(backends=("GpuAcc", "CpuRef"))).names[0], os.environ == before)
+print(Backends(Options(backends=("GpuAcc", "CpuAcc"))).names[0], os.environ == before)
 """
 
 
@@ -76,8 +76,8 @@ def test_without_an_interpreter_no_driver_is_blamed(tmp_path, monkeypatch):
 
 def test_the_next_back_end_takes_over_from_a_driver_that_aborts(tmp_path):
     output = run_python(START_BACK_ENDS, **install_driver(tmp_path, on_listing="abort()"))
-    assert output.startswith("CpuRef True\n")
-    assert output.count("libfaulty.so crashes (Aborted); using CpuRef") == 1
+    assert output.startswith("CpuAcc True\n")
+    assert output.count("libfaulty.so crashes (Aborted); using CpuAcc") == 1
 
 
 def test_a_sound_driver_is_used_beside_one_that_aborts(tmp_path):
