@@ -60,3 +60,10 @@ def not_negative(text: str) -> float:
     if rest or first < 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not one number from 0 up")
     return first
+
+
+def positive(text: str) -> float:
+    first, *rest = numbers(text)
+    if rest or first <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one number above 0")
+    return first

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import re
 import zipfile
 import zlib
@@ -10,18 +11,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from tokenize import TokenError
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from litekiln.analysis.session import Subject
-from litekiln.cli import image_input
-from litekiln.cli.flags import add_delegate_options, add_json, add_threads, numbers
+from litekiln.analysis.session import NOT_NUMBERS, Subject
+from litekiln.cli import audio_input, image_input
+from litekiln.cli.flags import add_delegate_options, add_json, add_threads, numbers, positive
 from litekiln.cli.models import add_model, by_position
-from litekiln.cli.text_input import read_numbers
+from litekiln.cli.stored_values import cast, is_quantized, quantized
+from litekiln.cli.text_input import decode_text, parse_numbers
 from litekiln.graph.errors import InvalidArgumentError
 from litekiln.graph.model import Tensor
 from litekiln.graph.tensor import Array, DType, Shape, TensorInfo
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_COARSEST_AUDIO_STEP = 1 / 32  # 8 bits then span -4 to 4
 _MIDDLE = 127.5  # as both mean and deviation, it puts pixels between -1 and 1
 
 
@@ -39,8 +46,8 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="[NAME=]FILE",
-        help="a .npy file, an image or a text file of numbers for each input, or one .npz for all "
-        "(default: seeded noise)",
+        help="a .npy file, an image, a .wav file or a text file of numbers for each input, "
+        "or one .npz for all (default: seeded noise)",
     )
     group.add_argument(
         "--quantize-input", action="store_true", help="the files hold real values, for a quantized input"
@@ -64,6 +71,15 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
         help="with neither, pixels span -1 to 1 for a float input, and the whole type for an 8-bit one",
     )
     group.add_argument("--bgr", action="store_true", help="put an image's blue channel first")
+    group.add_argument(
+        "--trim-or-pad", action="store_true", help="cut a recording to the input's length, or add silence"
+    )
+    group.add_argument(
+        "--full-scale",
+        type=positive,
+        metavar="N",
+        help="the value of the loudest possible sample (default: 1, or an unquantized integer type's limit)",
+    )
 
 
 def read_inputs(subject: Subject, arguments: argparse.Namespace) -> tuple[Subject, list[Array]]:
@@ -86,7 +102,8 @@ def read_inputs(subject: Subject, arguments: argparse.Namespace) -> tuple[Subjec
 
 def _open(text: str) -> Iterator[tuple[str, Path | Array]]:
     """Each input that an argument gives: any name, and its array or a file to be read to size."""
-    name, _, file = ("", "", text) if "=" not in text or Path(text).exists() else text.partition("=")
+    is_named = "=" in text and not Path(text).exists()
+    name, file = text.split("=", 1) if is_named else ("", text)
     path = Path(file)
     if path.suffix.lower() not in (".npy", ".npz"):
         yield name, path
@@ -100,95 +117,97 @@ def _open(text: str) -> Iterator[tuple[str, Path | Array]]:
     if name and len(arrays) != 1:
         raise InvalidArgumentError(f"{path} has {len(arrays)} arrays, so it cannot be input {name!r}")
     for key, array in arrays.items():
-        yield name or ("" if re.fullmatch(r"arr_\d+", key) else key), np.asarray(array)
+        own_name = "" if re.fullmatch(r"arr_\d+", key) else key  # NumPy numbers arrays that have no name
+        yield name or own_name, np.asarray(array)
 
 
 def _read(source: Path | Array, tensor: Tensor, shape: Shape, arguments: argparse.Namespace) -> Array:
     info = replace(tensor.info, shape=shape)
     if not isinstance(source, Path):
-        values = _shaped(source, shape, tensor.signature)
-    elif source.suffix.lower() in image_input.SUFFIXES:
-        return _from_image(source, info, arguments)
-    else:
-        values = read_numbers(source, info.size).reshape(shape)
-    if info.dtype in (DType.STRING, DType.OTHER, DType.RESOURCE):
+        return _from_numbers(_shaped(source, shape, tensor.signature), info, arguments)
+    if source.suffix.lower() in audio_input.SUFFIXES:
+        samples = audio_input.read_samples(source, shape, tensor.signature, arguments.trim_or_pad)
+        return _from_audio(samples, info, arguments.full_scale)
+    content = source.read_bytes()  # once, since it may be a pipe
+    if image_input.has_pillow() and (image := image_input.decode_image(content, source)):
+        return _from_image(image, info, arguments)
+    text = decode_text(content)
+    if "\0" in text:
+        hint = "" if image_input.has_pillow() else "; images need Pillow: install litekiln[images]"
+        raise InvalidArgumentError(f"cannot read {source} as text, an image, audio or a NumPy file{hint}")
+    return _from_numbers(parse_numbers(text, source, info.size).reshape(shape), info, arguments)
+
+
+def _from_numbers(values: Array, info: TensorInfo, arguments: argparse.Namespace) -> Array:
+    if info.dtype in NOT_NUMBERS:
         return values  # TfLite checks their type
     if values.dtype.kind not in "biuf":
         raise InvalidArgumentError(f"it takes numbers, not {values.dtype}")
-    return (
-        _quantized(values, info) if arguments.quantize_input and _is_quantized(info) else _cast(values, info)
-    )
+    if arguments.quantize_input and is_quantized(info):
+        return quantized(values, info)
+    return cast(values, info)
 
 
 def _shaped(values: Array, shape: Shape, signature: Shape | None) -> Array:
     """An array may size a free axis, be flat, or lack axes of extent 1. It is never reordered."""
     sizes = signature or shape
-    if values.ndim == len(sizes) and all(
-        size in (-1, got) for size, got in zip(sizes, values.shape, strict=True)
-    ):
+    pairs = zip(sizes, values.shape, strict=False)
+    if values.ndim == len(sizes) and all(size in (-1, got) for size, got in pairs):
         return values
-    if values.squeeze().shape in (tuple(size for size in shape if size != 1), (np.prod(shape),)):
+    squeezed = tuple(size for size in shape if size != 1)
+    flat = (math.prod(shape),)
+    if values.squeeze().shape in (squeezed, flat):
         return values.reshape(shape)
     raise InvalidArgumentError(
         f"its shape is {list(sizes)}, not {list(values.shape)}; --input-shape resizes it"
     )
 
 
-def _from_image(path: Path, info: TensorInfo, arguments: argparse.Namespace) -> Array:
-    pixels = image_input.read_pixels(path, info.shape, arguments.resize, arguments.bgr).astype(np.float64)
-    mean, deviation, axis = (
-        arguments.mean or [0.0],
-        arguments.std or [1.0],
-        image_input.channel_axis(info.shape),
-    )
-    if not arguments.mean and not arguments.std:
-        if info.dtype in (DType.INT8, DType.UINT8):
-            return _cast(pixels + info.dtype.limits[0], info)
-        if info.dtype.is_float or _is_quantized(info):
-            mean = deviation = [_MIDDLE]
-    if not {len(mean), len(deviation)} <= {1, info.shape[axis]} or 0 in deviation:
+def _from_image(image: Image, info: TensorInfo, arguments: argparse.Namespace) -> Array:
+    is_scale_given = bool(arguments.mean or arguments.std)
+    pixels = image_input.pixels_of(image, info.shape, arguments.resize, arguments.bgr, is_scale_given)
+    if info.dtype.is_integer and not is_quantized(info):
+        pixels = np.rint(pixels)  # a deep image has fractions
+    if is_scale_given:
+        values = _normalized(pixels, arguments.mean or [0.0], arguments.std or [1.0])
+    elif info.dtype in (DType.INT8, DType.UINT8):
+        return cast(np.rint(pixels) + info.dtype.limits[0], info)
+    elif info.dtype.is_float or is_quantized(info):
+        values = _normalized(pixels, [_MIDDLE], [_MIDDLE])
+    else:
+        values = pixels
+    return quantized(values, info) if is_quantized(info) else cast(values, info)
+
+
+def _normalized(pixels: Array, mean: list[float], deviation: list[float]) -> Array:
+    axis = image_input.channel_axis(pixels.shape)
+    channels = pixels.shape[axis]
+    if not {len(mean), len(deviation)} <= {1, channels} or 0 in deviation:
+        raise InvalidArgumentError(f"--mean and --std take 1 or {channels} numbers, and --std no zero")
+    channels_last = np.moveaxis(pixels, axis, -1)
+    return np.moveaxis((channels_last - mean) / deviation, -1, axis)
+
+
+def _from_audio(samples: Array, info: TensorInfo, full_scale: float | None) -> Array:
+    """`samples` run from -1 to 1."""
+    if info.dtype.is_float:
+        return cast(samples * (full_scale or 1), info)
+    if not info.dtype.is_integer:
+        raise InvalidArgumentError(f"an input of type {info.dtype} cannot take audio")
+    if is_quantized(info):
+        assert info.quantization is not None
+        step = float(info.quantization.scales.max())
+        if full_scale is None and step > _COARSEST_AUDIO_STEP:
+            raise InvalidArgumentError(
+                f"its steps of {step:g} are too coarse for samples from -1 to 1; it takes features, "
+                "or samples in a unit that --full-scale must give, such as 32768"
+            )
+        return quantized(samples * (full_scale or 1), info)
+    if full_scale is None and info.dtype.size > 2:
         raise InvalidArgumentError(
-            f"--mean and --std take 1 or {info.shape[axis]} numbers, and --std no zero"
+            f"samples of type {info.dtype} have no usual unit; give it with --full-scale, such as 32768"
         )
-    values = np.moveaxis((np.moveaxis(pixels, axis, -1) - mean) / deviation, -1, axis)
-    return _quantized(values, info) if _is_quantized(info) else _cast(values, info)
-
-
-def _is_quantized(info: TensorInfo) -> bool:
-    return info.dtype.is_integer and info.quantization is not None and bool(info.quantization.scales.all())
-
-
-def _parameters(info: TensorInfo, rank: int) -> tuple[Array, Array]:
-    """The scales and zero points, shaped to broadcast."""
-    assert info.quantization is not None
-    shape = [-1 if axis == info.quantization.axis else 1 for axis in range(rank)]
-    shape = shape if info.quantization.is_per_axis else []
-    return info.quantization.scales.reshape(shape), info.quantization.zero_points.reshape(shape)
-
-
-def _quantized(values: Array, info: TensorInfo) -> Array:
-    """Rounds halves away from zero, and saturates, as TfLite's QUANTIZE does."""
-    if np.isnan(values).any():
-        raise InvalidArgumentError("NaN cannot be quantized")
-    scales, zero_points = _parameters(info, values.ndim)
-    steps = (values.astype(np.float32) / scales).astype(np.float64)
-    rounded = np.trunc(steps + np.copysign(0.5, steps))
-    return np.array(np.clip(rounded + zero_points, *info.dtype.limits), info.dtype.numpy, order="C")
-
-
-def dequantized(values: Array, info: TensorInfo) -> Array:
-    if not _is_quantized(info):
-        return values
-    scales, zero_points = _parameters(info, values.ndim)
-    return np.array((values - zero_points) * scales, np.float32)
-
-
-def _cast(values: Array, info: TensorInfo) -> Array:
-    """Only a float input may round."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        cast = np.array(values, info.dtype.numpy, order="C")
-    lost = np.isinf(cast) & ~np.isinf(values) if info.dtype.is_float else cast != values
-    if lost.any():
-        hint = "; if the values are real ones, add --quantize-input" * _is_quantized(info)
-        raise InvalidArgumentError(f"{info.dtype} cannot hold {values[lost][0]}{hint}")
-    return cast
+    low, high = info.dtype.limits
+    silence = (low + high + 1) // 2  # zero, or the middle of an unsigned type
+    levels = np.rint(samples * (full_scale or silence - low)) + silence
+    return cast(np.clip(levels, low, high), info)

@@ -17,7 +17,7 @@ COMMANDS = {
     "compare": "check the outputs against the reference kernels, and find the node that differs",
     "profile": "time each workload",
     "bench": "time models with and without litekiln",
-    "run": "run a model on arrays, images or text files",
+    "run": "run a model on arrays, images, audio or text files",
     "exec": "run an unchanged Python app with the delegate added to its interpreters",
     "compile": "fill the cache ahead of time",
     "convert": "write an ONNX, TensorFlow or Caffe model as a .tflite file",

@@ -10,8 +10,9 @@ import numpy as np
 
 from litekiln.analysis.session import Session
 from litekiln.cli.flags import delegate_options
-from litekiln.cli.inputs import add_inference, dequantized, read_inputs
+from litekiln.cli.inputs import add_inference, read_inputs
 from litekiln.cli.models import read_subject
+from litekiln.cli.stored_values import dequantized
 from litekiln.cli.terminal import print_json, print_line, progress
 from litekiln.diagnostics.tensors import dump_text, json_values
 from litekiln.graph.tensor import Array

@@ -6,47 +6,62 @@ import re
 from pathlib import Path
 
 import numpy as np
+from bs4.dammit import UnicodeDammit
 
 from litekiln.graph.errors import InvalidArgumentError
 from litekiln.graph.tensor import Array
 
 _FIELD = re.compile(r"""[^\s,;|\[\]"']+""")
 _SPELLINGS = str.maketrans({"\N{MINUS SIGN}": "-", "\ufeff": None})  # joined files have a BOM at each joint
+_LONGEST_QUOTE = 40
 
 
-def read_numbers(path: Path, count: int) -> Array:
+def decode_text(content: bytes) -> str:
+    """By its byte order mark, or else in the first of these encodings that fits. The last fits anything."""
+    return UnicodeDammit(content, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
+
+
+def parse_numbers(text: str, path: Path, count: int) -> Array:
     """Blanks, commas, semicolons and brackets separate them. Comments and titles above them are skipped."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").translate(_SPELLINGS).splitlines()
-    except UnicodeDecodeError:
-        raise InvalidArgumentError(f"{path} is not UTF-8 text, an image, or a .npy or .npz file") from None
-    lines = [line.partition("#")[0] for line in lines]
-    # Spreadsheets write semicolons where the comma is the decimal mark.
-    has_decimal_commas = any(";" in line for line in lines) and not any(
-        re.search(r"\d\.\d", line) for line in lines
-    )
-    values: list[int | float] = []
-    title = ""
-    for line_number, line in enumerate(lines, 1):
-        fields = _FIELD.findall(re.sub(r"(?<=\d),(?=\d)", ".", line) if has_decimal_commas else line)
-        parsed = [number for field in fields if (number := _number(field)) is not None]
-        if len(parsed) == len(fields):
-            values += parsed
-        elif values or _number(fields[0]) is not None:
-            wrong = next(field for field in fields if _number(field) is None)
-            raise InvalidArgumentError(f"{path}, line {line_number}: {wrong[:40]!r} is not a number")
-        else:
-            title = f"; line {line_number} was taken for a title, as {fields[0][:40]!r} is not a number"
+    lines = [line.partition("#")[0] for line in text.translate(_SPELLINGS).splitlines()]
+    values, last_title = _scan(_with_decimal_points(lines), path)
     if len(values) != count:
-        hint = "; a comma separates numbers, so write decimals with a point" * (
-            len(values) > count and any("," in line for line in lines)
-        )
-        hint += title * (len(values) < count)
-        raise InvalidArgumentError(f"{path} has {len(values)} numbers, but the input takes {count}{hint}")
+        message = f"{path} has {len(values)} numbers, but the input takes {count}"
+        if len(values) > count and any("," in line for line in lines):
+            message += "; a comma separates numbers, so write decimals with a point"
+        if len(values) < count and last_title:
+            message += f"; {last_title}"
+        raise InvalidArgumentError(message)
     array = np.array(values)
     if array.dtype == object:
         raise InvalidArgumentError(f"{path} has a whole number of more than 64 bits")
     return array
+
+
+def _with_decimal_points(lines: list[str]) -> list[str]:
+    """Spreadsheets write semicolons where the comma is the decimal mark."""
+    has_semicolons = any(";" in line for line in lines)
+    has_points = any(re.search(r"\d\.\d", line) for line in lines)
+    if has_semicolons and not has_points:
+        return [re.sub(r"(?<=\d),(?=\d)", ".", line) for line in lines]
+    return lines
+
+
+def _scan(lines: list[str], path: Path) -> tuple[list[int | float], str | None]:
+    """The numbers, and a remark on the last line that was skipped as a title."""
+    values: list[int | float] = []
+    last_title = None
+    for line_number, line in enumerate(lines, 1):
+        fields = _FIELD.findall(line)
+        parsed = [_number(field) for field in fields]
+        if None not in parsed:
+            values += [number for number in parsed if number is not None]
+            continue
+        wrong = fields[parsed.index(None)][:_LONGEST_QUOTE]
+        if values or parsed[0] is not None:
+            raise InvalidArgumentError(f"{path}, line {line_number}: {wrong!r} is not a number")
+        last_title = f"line {line_number} was taken for a title, as {wrong!r} is not a number"
+    return values, last_title
 
 
 def _number(field: str) -> int | float | None:

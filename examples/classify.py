@@ -24,6 +24,8 @@ from quantization import observe_ranges, quantize
 from safetensors.numpy import load_file
 
 import litekiln
+from litekiln.cli.image_input import read_photo
+from litekiln.cli.text_input import decode_text
 from litekiln.graph.tensor import Array
 from litekiln.graph.writer import save_model, write_model
 
@@ -31,11 +33,6 @@ SAMPLE_PHOTO = Path(get_data_path()) / "sample_data" / "grace_hopper.jpg"  # in 
 LABELS_REPOSITORY = "microsoft/resnet-50"
 IMAGENET_CLASSES = 1000
 TIMED_RUNS = 50
-
-
-def load_photo(path: Path) -> Image.Image:
-    with Image.open(path) as photo:
-        return ImageOps.exif_transpose(photo).convert("RGB")
 
 
 def as_input(photo: Image.Image, width: int, height: int, dtype: Any) -> Array:
@@ -47,7 +44,7 @@ def as_input(photo: Image.Image, width: int, height: int, dtype: Any) -> Array:
 
 def calibration_samples() -> list[Array]:
     """The sample photo, its halves and its quarters, each also turned on its side."""
-    photo = load_photo(SAMPLE_PHOTO)
+    photo = read_photo(SAMPLE_PHOTO)
     across, down = ([(0, size), (0, size // 2), (size // 2, size)] for size in photo.size)
     parts = [photo.crop((left, top, right, bottom)) for left, right in across for top, bottom in down]
     parts += [part.transpose(Image.Transpose.ROTATE_90) for part in parts]
@@ -72,7 +69,7 @@ def default_model() -> Path:
 
 def class_names(path: Path | None, count: int) -> list[str]:
     if path:
-        names = path.read_text(encoding="utf-8-sig").strip().splitlines()
+        names = decode_text(path.read_bytes()).strip().splitlines()
     elif count in (IMAGENET_CLASSES, IMAGENET_CLASSES + 1):
         config = json.loads(Path(hf_hub_download(LABELS_REPOSITORY, "config.json")).read_bytes())
         names = [config["id2label"][str(number)] for number in range(IMAGENET_CLASSES)]
@@ -128,7 +125,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1, help="threads for each runtime (default: 1)")
     arguments = parser.parse_args()
     try:
-        photo = load_photo(arguments.image)
+        photo = read_photo(arguments.image)
         compare(arguments.model or default_model(), photo, arguments.labels, arguments.threads)
     except (OSError, ValueError, RuntimeError) as error:
         sys.exit(f"classify.py: {error}")

@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, load_delegate
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 
 import litekiln
+from litekiln.cli.image_input import read_photo
+from litekiln.cli.text_input import decode_text
 from litekiln.graph.reader import read_model
 
 
@@ -60,9 +62,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="save the photo with its boxes here")
     arguments = parser.parse_args()
     try:
-        labels = arguments.labels.read_text(encoding="utf-8-sig").splitlines() if arguments.labels else []
-        with Image.open(arguments.photo) as stored:
-            photo = ImageOps.exif_transpose(stored).convert("RGB")
+        labels = decode_text(arguments.labels.read_bytes()).splitlines() if arguments.labels else []
+        photo = read_photo(arguments.photo)
         found = [
             each for each in detect(arguments.model.read_bytes(), photo) if each.score >= arguments.threshold
         ]

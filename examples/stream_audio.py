@@ -9,10 +9,10 @@ from __future__ import annotations
 import argparse
 import sys
 import time
-import wave
 from pathlib import Path
 
 import numpy as np
+import soundfile
 from ai_edge_litert.interpreter import Interpreter, load_delegate
 
 import litekiln
@@ -22,7 +22,6 @@ from litekiln.graph.writer import write_model
 
 RATE, WINDOW, BLOCK = 16_000, 512, 128
 SPECTRUM = (1, 1, WINDOW // 2 + 1)
-FULL_SCALE = 2**15
 
 
 def noise_gate() -> bytes:
@@ -69,22 +68,22 @@ class Denoiser:
 
 
 def read_samples(path: Path) -> Array:
-    with wave.open(str(path)) as file:
-        if (file.getnchannels(), file.getsampwidth(), file.getframerate()) != (1, 2, RATE):
-            raise ValueError(f"{path} must be mono, with 16 bits at {RATE} Hz")
-        return np.frombuffer(file.readframes(file.getnframes()), "<i2") / FULL_SCALE
+    """As one channel, from -1 to 1."""
+    with path.open("rb") as file:
+        samples, rate = soundfile.read(file, always_2d=True)
+    if rate != RATE:
+        raise ValueError(f"{path} must be at {RATE} Hz, not {rate}")
+    return samples.mean(axis=1)
 
 
 def write_samples(path: Path, samples: Array) -> None:
-    with path.open("wb") as stream, wave.open(stream, "wb") as file:
-        file.setparams((1, 2, RATE, len(samples), "NONE", ""))
-        file.writeframes(
-            np.rint(samples * FULL_SCALE).clip(-FULL_SCALE, FULL_SCALE - 1).astype("<i2").tobytes()
-        )
+    with path.open("wb") as file:
+        soundfile.write(file, samples.clip(-1, 1), RATE, "PCM_16", format="WAV")
 
 
 def stream(denoiser: Denoiser, samples: Array) -> Array:
-    delay, blocks, seconds = WINDOW - BLOCK, [], []
+    delay = WINDOW - BLOCK
+    blocks, seconds = [], []
     for block in np.pad(samples, (0, delay + -len(samples) % BLOCK)).reshape(-1, BLOCK):
         start = time.perf_counter()
         blocks.append(denoiser.process(block))
@@ -99,7 +98,7 @@ def stream(denoiser: Denoiser, samples: Array) -> Array:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("noisy", type=Path, help="a mono WAV file of 16 bits at 16 kHz")
+    parser.add_argument("noisy", type=Path, help="a WAV file at 16 kHz")
     parser.add_argument("cleaned", type=Path, help="the WAV file to write")
     parser.add_argument("--model", type=Path, help="a .tflite file (default: a noise gate)")
     arguments = parser.parse_args()
@@ -107,8 +106,8 @@ def main() -> None:
         samples = read_samples(arguments.noisy)
         denoiser = Denoiser(arguments.model.read_bytes() if arguments.model else noise_gate())
         write_samples(arguments.cleaned, stream(denoiser, samples))
-    except (EOFError, wave.Error):
-        sys.exit(f"stream_audio.py: {arguments.noisy} is not a WAV file of plain samples")
+    except soundfile.LibsndfileError:
+        sys.exit(f"stream_audio.py: {arguments.noisy} is not a WAV file")
     except (OSError, ValueError, RuntimeError) as error:
         sys.exit(f"stream_audio.py: {error}")
 
