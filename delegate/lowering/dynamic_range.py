@@ -1,7 +1,10 @@
 """Dynamic-range products: float inputs, quantised as they arrive, times integer weights.
 
-A float that lands on the other side of a step changes later layers by far more than its own
-error, so the float operations here are TfLite's, in TfLite's order.
+Inputs always use all 256 steps, with a zero point. XNNPACK does that whatever the file's
+`asymmetric_quantize_inputs` says, and it halves the error behind a ReLU or a GELU.
+
+A float that lands on the other side of a step changes later layers by far more than its own error, so
+the steps are exactly those of the reference kernels with that flag set.
 """
 
 from __future__ import annotations
@@ -9,6 +12,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from enum import Enum
+
+import numpy as np
 
 from litekiln.graph.tensor import Array, DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
@@ -24,19 +30,26 @@ from litekiln.kernels.ir.expression import (
     equal,
     load,
     maximum,
-    minimum,
+    multiply_add,
     select,
 )
 from litekiln.kernels.ir.functions import logistic, tanh
-from litekiln.kernels.ir.indexing import Indices, load_padded
-from litekiln.kernels.ir.primitives import Fold
+from litekiln.kernels.ir.indexing import Indices, load_padded, look_up
+from litekiln.kernels.ir.primitives import Fold, Window
 from litekiln.kernels.ir.requantize import per_channel, round_half_away
 from litekiln.lowering.products import Product
 from litekiln.lowering.quantized import activation_bounds
 
-ROWS, IMAGES = 3, 1  # the source's first axis of those that share one scale
-
 Rescale = Callable[[Expr, Expr, Expr], Expr]  # (total, the weights' scale, the input's scale) -> value
+
+_STEPS = 255  # between the least int8 and the greatest
+
+
+class Sharing(Enum):
+    """What shares one scale. The value is the first of the source's axes that it spans."""
+
+    IMAGE = 1
+    ROW = 3
 
 
 def scales_first(total: Expr, weight_scale: Expr, input_scale: Expr) -> Expr:
@@ -49,42 +62,61 @@ def total_first(total: Expr, weight_scale: Expr, input_scale: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class _Ranges:
-    """How each row or image is quantised. The buffers broadcast against the source."""
+    """How each row or image is quantised. The buffers hold floats, and broadcast against the source."""
 
-    scales: Buffer
-    inverses: Buffer
-    zero_points: Buffer | None = None
+    factors: Buffer  # the scales, and then their inverses, along an extra first axis
+    zero_points: Buffer
+
+    def scale(self, at: Indices) -> Expr:
+        return load(self.factors, (0, *at))
 
     def quantize(self, value: Expr, at: Indices) -> Expr:
-        scaled = value * load(self.inverses, at)
+        scaled = value * load(self.factors, (1, *at))
         steps = cast(scaled + select(scaled < 0, -0.5, 0.5), INT32)
-        if self.zero_points is None:
-            return clamp(steps, -127, 127)
-        return clamp(steps + load(self.zero_points, at), -128, 127)
+        return clamp(steps + cast(load(self.zero_points, at), INT32), *DType.INT8.limits)
 
 
-def lower_hybrid(
+@dataclass(frozen=True)
+class QuantizedSource:
+    """A product's source in int8."""
+
+    values: Buffer
+    window: Window  # the product's, over `values`
+    ranges: _Ranges
+
+
+def quantize_source(build: Builder, product: Product, sharing: Sharing) -> QuantizedSource:
+    """A zero point is known only at run time, so the padding, which holds it, is written out."""
+    source, (top, left) = product.source, product.window.before
+    ranges = _find_ranges(build, source, sharing)
+
+    def element(at: Indices) -> Expr:
+        image, y, x, channel = at
+        return ranges.quantize(load_padded(source, (image, y - top, x - left, channel), 0.0), at)
+
+    values = build.map(_padded_shape(product), DType.INT8, element)
+    return QuantizedSource(values, replace(product.window, before=(0, 0)), ranges)
+
+
+def lower_dynamic_range(
     build: Builder,
     product: Product,
-    scales: Array,
+    source: QuantizedSource,
+    weight_scales: Array,
     finish: Epilogue,
-    *,
-    shared_from: int,
-    is_asymmetric: bool,
     rescale: Rescale = scales_first,
 ) -> Buffer:
-    """`scales` are the weights', and `finish` gets the float result with its bias."""
-    ranges = (_asymmetric if is_asymmetric else _symmetric)(build, product.source, shared_from)
-    weights = signed(build, product.weights)
-    integers = replace(_quantized(build, product, ranges), weights=weights)
-    weight_sums = _weight_sums(build, weights) if is_asymmetric else None
+    """`product`, with `source` in place of its own. `finish` gets the float result with its bias."""
+    weights = _signed(build, product.weights)
+    negated_sums = _negated_weight_sums(build, weights)
 
     def epilogue(total: Expr, at: Indices) -> Expr:
-        if ranges.zero_points is not None and weight_sums is not None:
-            total = total - load(ranges.zero_points, at) * cast(load(weight_sums, at), INT32)
-        value = rescale(cast(total, FLOAT32), per_channel(scales, at[3], FLOAT32), load(ranges.scales, at))
+        zero_point = load(source.ranges.zero_points, at)
+        centred = multiply_add(zero_point, load(negated_sums, at), cast(total, FLOAT32))
+        value = rescale(centred, per_channel(weight_scales, at[3], FLOAT32), source.ranges.scale(at))
         return finish(product.biased(value, at), at)
 
+    integers = replace(product, source=source.values, weights=weights, window=source.window)
     return integers.contract(build, FLOAT32, epilogue)
 
 
@@ -97,86 +129,91 @@ def apply_activation(value: Expr, activation: str) -> Expr:
     return clamp(value, *activation_bounds(activation))
 
 
-def signed(build: Builder, weights: Buffer) -> Buffer:
+def _signed(build: Builder, weights: Buffer) -> Buffer:
     """Old converters stored symmetric int8 weights under the type uint8."""
     if weights.dtype is not DType.UINT8:
         return weights
     return build.map(weights.shape, DType.INT8, lambda at: load(weights, at))
 
 
-def _extreme(build: Builder, source: Buffer, first: int, fold: Fold, of: Callable[[Expr], Expr]) -> Buffer:
+def _find_ranges(build: Builder, source: Buffer, sharing: Sharing) -> _Ranges:
+    """Values that come in pairs share a kernel, since a small layer's time goes into starting kernels."""
+    first = sharing.value
     shape = source.shape[:first] + (1,) * (source.rank - first)
-    return build.reduce(
-        shape, FLOAT32, fold, source.shape[first:], lambda at, inner: of(load(source, (*at[:first], *inner)))
+    signs = np.array([-1, 1], np.float32)
+
+    def signed_element(at: Indices, inner: Indices) -> Expr:
+        side, *outer = at
+        return load(source, (*outer[:first], *inner)) * look_up(signs, side)
+
+    # How far the values reach below zero, and how far above.
+    reaches = build.reduce(
+        (len(signs), *shape),
+        FLOAT32,
+        Fold.MAXIMUM,
+        source.shape[first:],
+        signed_element,
+        lambda greatest, _: maximum(greatest, 0),
     )
 
+    def below_and_above(at: Indices) -> tuple[Expr, Expr]:
+        return load(reaches, (0, *at)), load(reaches, (1, *at))
 
-def _symmetric(build: Builder, source: Buffer, first: int) -> _Ranges:
-    greatest = _extreme(build, source, first, Fold.MAXIMUM, abs)
-
-    def reach(at: Indices) -> Expr:
-        return select(equal(load(greatest, at), 0), 127.0, load(greatest, at))
+    def factor(at: Indices) -> Expr:
+        side, *outer = at
+        scale = _scale(*below_and_above(outer))
+        return select(look_up(signs, side) < 0, scale, _inverse(scale))
 
     return _Ranges(
-        build.map(greatest.shape, FLOAT32, lambda at: reach(at) / 127),
-        build.map(greatest.shape, FLOAT32, lambda at: 127 / reach(at)),
+        build.map(reaches.shape, FLOAT32, factor),
+        build.map(shape, FLOAT32, lambda at: _zero_point(*below_and_above(at))),
     )
 
 
-def _asymmetric(build: Builder, source: Buffer, first: int) -> _Ranges:
-    least = _extreme(build, source, first, Fold.MINIMUM, lambda value: value)
-    greatest = _extreme(build, source, first, Fold.MAXIMUM, lambda value: value)
-
-    def ends(at: Indices) -> tuple[Expr, Expr]:
-        return minimum(load(least, at), 0), maximum(load(greatest, at), 0)
-
-    def scale(at: Indices) -> Expr:
-        low, high = ends(at)
-        return select(equal(low, high), 1.0, (high - low) / 255)
-
-    def inverse(at: Indices) -> Expr:
-        return select(equal(scale(at), 0), 0.0, 1 / scale(at))
-
-    return _Ranges(
-        build.map(least.shape, FLOAT32, scale),
-        build.map(least.shape, FLOAT32, inverse),
-        build.map(least.shape, DType.INT8, lambda at: _zero_point(*ends(at))),
-    )
+def _scale(below: Expr, above: Expr) -> Expr:
+    width = below + above
+    return select(equal(width, 0), 1.0, width / _STEPS)
 
 
-def _zero_point(low: Expr, high: Expr) -> Expr:
-    """Counted from whichever end of the range gives the smaller rounding error."""
-    step = cast(high - low, DType.FLOAT64) / 255
-    below, above = (cast(end, DType.FLOAT64) / step for end in (low, high))
-    exact = select(128 + abs(below) < 127 + abs(above), -128 - below, 127 - above)
-    return select(equal(low, high), 0, clamp(cast(round_half_away(exact), INT32), -128, 127))
+def _inverse(scale: Expr) -> Expr:
+    return select(equal(scale, 0), 0.0, 1 / scale)
 
 
-def _quantized(build: Builder, product: Product, ranges: _Ranges) -> Product:
-    """A zero point is known only at run time, so padding with it is written out."""
-    source, window, before = product.source, product.window, (0, 0)
-    shape: Shape = source.shape
-    if ranges.zero_points is not None and 0 not in product.shape:
-        taps = product.weights.shape[-3:-1]
-        last = [
-            window.position(axis, as_index(product.shape[1 + axis] - 1), as_index(taps[axis] - 1)).detail
-            for axis in (0, 1)
-        ]
-        before, window = window.before, replace(window, before=(0, 0))
-        extents = [before[axis] + max(last[axis] + 1, shape[1 + axis]) for axis in (0, 1)]
-        shape = (shape[0], *extents, shape[3])
-
-    def element(at: Indices) -> Expr:
-        inside = (at[0], at[1] - before[0], at[2] - before[1], at[3])
-        return ranges.quantize(load_padded(source, inside, 0.0), at)
-
-    return replace(product, source=build.map(shape, DType.INT8, element), window=window)
+def _zero_point(below: Expr, above: Expr) -> Expr:
+    """The step that stands for zero, counted from the nearer end of the range, which rounds less."""
+    least, greatest = DType.INT8.limits
+    width = below + above
+    is_from_below = below * 128 < above * 127
+    step = cast(width, DType.FLOAT64) / _STEPS
+    distance = cast(select(is_from_below, below, above), DType.FLOAT64) / step
+    exact = select(is_from_below, least + distance, greatest - distance)
+    return select(equal(width, 0), 0.0, clamp(cast(round_half_away(exact), FLOAT32), least, greatest))
 
 
-def _weight_sums(build: Builder, weights: Buffer) -> Buffer:
-    """[1 or batch, 1, 1, outputs]. Held as floats, since loading an integer constant would compute it."""
+def _padded_shape(product: Product) -> Shape:
+    """The source's shape, with all the padding that the window reads."""
+    (batch, *extents, channels), window = product.source.shape, product.window
+    taps = product.weights.shape[-3:-1]
+    padded = []
+    for axis, extent in enumerate(extents):
+        last_read = window.position(axis, as_index(product.shape[1 + axis] - 1), as_index(taps[axis] - 1))
+        padded.append(window.before[axis] + max(last_read.detail + 1, extent))
+    return (batch, *padded, channels)
+
+
+def _negated_weight_sums(build: Builder, weights: Buffer) -> Buffer:
+    """What each step of the zero point adds to a total, negated: [1 or batch, 1, 1, outputs]."""
     batch = weights.shape[0] if weights.rank == 5 else 1
     outputs, depth = weights.shape[-4], math.prod(weights.shape[-3:])
-    ones = build.map((batch, 1, 1, depth), DType.INT8, lambda _: as_index(1))
-    rows = build.view(weights, (batch, outputs, 1, 1, depth))
-    return build.contract((batch, 1, 1, outputs), FLOAT32, ones, rows)
+    shape = (batch, 1, 1, outputs)
+    rows = build.view(weights, (batch, outputs, depth))
+    if rows.is_constant:  # NumPy's own sum is many times as fast as folding a Reduce
+        return Buffer(shape, FLOAT32, lambda: -rows.value.sum(axis=-1, dtype=np.int32))
+    return build.reduce(
+        shape,
+        FLOAT32,
+        Fold.SUM,
+        (depth,),
+        lambda at, inner: load(rows, (at[0], at[3], *inner)),
+        lambda total, _: -total,
+    )

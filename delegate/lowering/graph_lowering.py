@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -43,6 +44,7 @@ class Lowering:
         self._values = values or {}
         self._tensors: dict[int, Input] = {}
         self._chain_lengths: dict[int, int] = {}
+        self._shared: dict[Hashable, object] = {}
 
     def add(self, index: int, *, is_claimed: bool = False) -> None:
         """Lower one node, or raise UnsupportedError or LayerValidationError with the reason."""
@@ -57,10 +59,12 @@ class Lowering:
             self._define(operator, outputs, [_empty(output.info) for output in outputs])
             return
         intermediates = [Operand(self.graph.tensors[tensor].info) for tensor in operator.intermediates]
-        node = Node(operator, operands, outputs, Builder(origin=(index,)), intermediates)
+        shared = ChainMap[Hashable, object]({}, self._shared)  # a refused node must leave nothing in it
+        node = Node(operator, operands, outputs, Builder(origin=(index,)), intermediates, shared=shared)
         result = support.validate(node)
         self._define(operator, outputs, [result] if isinstance(result, Buffer) else result)
         self.primitives += node.build.primitives
+        self._shared.update(shared.maps[0])
         for position, value in node.updates.items():
             variable = node.input(position)
             require(variable.is_variable, f"input {position} must be a variable")

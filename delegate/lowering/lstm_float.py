@@ -11,7 +11,7 @@ from litekiln.kernels.ir.builder import Builder, Element, Epilogue
 from litekiln.kernels.ir.expression import Expr, cast, clamp, load
 from litekiln.kernels.ir.functions import logistic, square_root
 from litekiln.kernels.ir.indexing import Indices
-from litekiln.lowering.dynamic_range import ROWS, apply_activation, lower_hybrid
+from litekiln.lowering.dynamic_range import Sharing, apply_activation, lower_dynamic_range, quantize_source
 from litekiln.lowering.lstm_cell import CELL_STATE, OUTPUT_STATE, Cell, Gate, require_all, sum_rows
 from litekiln.lowering.node import Input, Node, require
 from litekiln.lowering.products import FLOAT32, INT8, UINT8, Product, matrix_product
@@ -43,8 +43,9 @@ class FloatCell(Cell):
         if product.weights.dtype.is_float:
             return product.contract(build, FLOAT32, lambda total, at: finish(product.biased(total, at), at))
         scales = np.array([part.scale for part in parts], np.float32).repeat(parts[0].shape[0])
-        is_asymmetric = self.node.options["asymmetric_quantize_inputs"]
-        return lower_hybrid(build, product, scales, finish, shared_from=ROWS, is_asymmetric=is_asymmetric)
+        return lower_dynamic_range(
+            build, product, quantize_source(build, product, Sharing.ROW), scales, finish
+        )
 
     def weigh_inputs(self, rows: Buffer) -> Buffer:
         build, weights = self.node.build, self.stacked(lambda gate: gate.input_weights)

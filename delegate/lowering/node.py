@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.model import Operator
 from litekiln.graph.tensor import Array, DType, Quantization, Shape, TensorInfo
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
+
+Result = TypeVar("Result")
 
 
 def require(condition: object, reason: str) -> None:
@@ -76,6 +78,14 @@ class Node:
     build: Builder
     intermediates: Sequence[Operand] = ()
     updates: dict[int, Buffer] = field(default_factory=dict)  # new values of variables, by input position
+    shared: MutableMapping[Hashable, Any] = field(default_factory=dict)  # see `once`
+
+    def once(self, key: Hashable, make: Callable[[], Result]) -> Result:
+        """What `make` builds, unless an earlier node has built it under the same key."""
+        if key not in self.shared:
+            self.shared[key] = make()
+        result: Result = self.shared[key]
+        return result
 
     @property
     def options(self) -> Mapping[str, Any]:

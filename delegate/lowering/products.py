@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.tensor import Array, DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.ir.builder import Builder, Epilogue
+from litekiln.kernels.ir.builder import Builder, Epilogue, greatest_total
 from litekiln.kernels.ir.expression import Expr, cast, load
 from litekiln.kernels.ir.indexing import Indices
 from litekiln.kernels.ir.primitives import Window
@@ -161,13 +160,7 @@ def lower_integer(
     def finish(total: Expr, at: Indices) -> Expr:
         return requantize(product.biased(cast(total, sums), at), scaling, at[3])
 
-    accumulator = INT32 if sums is INT32 or _fits_int32(product, zero_points) else INT64
+    # Where no sum can leave int32, that is much the faster type.
+    fits_int32 = greatest_total(product.source, product.weights, *zero_points) < 2**31
+    accumulator = INT32 if sums is INT32 or fits_int32 else INT64
     return product.contract(node.build, node.output.dtype, finish, zero_points, accumulator)
-
-
-def _fits_int32(product: Product, zero_points: tuple[int, int]) -> bool:
-    """Whether no sum can leave int32, which is much the faster type."""
-    reach = math.prod(product.weights.shape[-3:])
-    for buffer, zero in zip((product.source, product.weights), zero_points, strict=True):
-        reach *= max(abs(end - zero) for end in buffer.dtype.limits)
-    return reach < 2**31

@@ -64,10 +64,15 @@ def activation_bounds(activation: str) -> tuple[float, float]:
 
 
 def clamp_to_activation(value: Expr, activation: str) -> Expr:
-    """For floats and plain integers. As in TfLite, even NONE turns infinity into the largest float."""
-    least, greatest = (-FLOAT32_MAX, FLOAT32_MAX) if value.dtype.is_float else value.dtype.limits
+    """For floats and plain integers. Infinity passes where no bound stops it, as it does in XNNPACK."""
+    least, greatest = (-math.inf, math.inf) if value.dtype.is_float else value.dtype.limits
     low, high = activation_bounds(activation)
     return clamp(value, max(low, least), min(high, greatest))
+
+
+def saturate(value: Expr) -> Expr:
+    """Infinity as the largest float, which is what the kernels give that XNNPACK leaves to TfLite."""
+    return clamp(value, -FLOAT32_MAX, FLOAT32_MAX) if value.dtype.is_float else value
 
 
 def activation_range(activation: str, output: Operand) -> tuple[int, int]:

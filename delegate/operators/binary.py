@@ -50,6 +50,7 @@ from litekiln.lowering.quantized import (
     power_of_two_exponent,
     require_symmetric_int16,
     rescale,
+    saturate,
 )
 
 Combine = Callable[[Expr, Expr], Expr]
@@ -207,11 +208,11 @@ def _power(node: Node, base: Expr, exponent: Expr) -> Expr:
         result = _repeated_product(base, int(exponent.detail))
     else:
         result = functions.power(base, exponent)
-    return select(is_multiplied & (whole > 1), clamp_to_activation(result, "NONE"), result)
+    return select(is_multiplied & (whole > 1), saturate(result), result)
 
 
 def _sum_of_all(_: Node, *values: Expr) -> Expr:
-    return reduce(lambda total, value: clamp_to_activation(total + value, "NONE"), values)
+    return reduce(lambda total, value: saturate(total + value), values)
 
 
 _ORDERED = (*FLOATS, *INTEGERS, *QUANTIZED)

@@ -1,20 +1,30 @@
-"""Convolutions: plain, grouped, depthwise, transposed and 3-D. Each becomes one Contract."""
+"""Convolutions: plain, grouped, depthwise, transposed and 3-D. They become Contracts."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from litekiln.graph import shapes
-from litekiln.graph.tensor import Array, Shape
+from litekiln.graph.integers import ceil_divide
+from litekiln.graph.tensor import Array
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
-from litekiln.kernels.ir.expression import Expr, load
+from litekiln.kernels.ir.expression import Expr, load, select
 from litekiln.kernels.ir.indexing import Indices, load_padded
 from litekiln.kernels.ir.primitives import Window
 from litekiln.kernels.ir.requantize import Rounding
-from litekiln.lowering.dynamic_range import IMAGES, Rescale, lower_hybrid, scales_first, total_first
+from litekiln.lowering.dynamic_range import (
+    Rescale,
+    Sharing,
+    lower_dynamic_range,
+    quantize_source,
+    scales_first,
+    total_first,
+)
 from litekiln.lowering.node import Input, Node, Support, require
 from litekiln.lowering.products import (
     FLOAT32,
@@ -35,7 +45,7 @@ from litekiln.lowering.products import (
     sum_type,
     weight_scales,
 )
-from litekiln.lowering.quantized import clamp_to_activation, fused_activation
+from litekiln.lowering.quantized import clamp_to_activation, fused_activation, saturate
 
 _FLOAT_WEIGHTS: WeightTypes = {FLOAT32: (FLOAT32,)}
 _TRANSPOSED_WEIGHTS: WeightTypes = {FLOAT32: (FLOAT32, INT8), UINT8: (UINT8,), INT8: (INT8,), INT16: (INT8,)}
@@ -58,11 +68,10 @@ def validate_conv2d_operator(node: Node) -> Buffer:
     if not image.dtype.is_float:
         require(image.dtype is UINT8 or is_symmetric(weights), "the weights must have a zero point of 0")
         return _lower_quantized(node, product, image, bias, scales)
-    # TfLite has one kernel for equal scales and another, with a zero point, for the rest.
-    is_grouped = image.shape[3] != weights.shape[3]
-    if not is_grouped and (scales == scales[0]).all():
-        return _lower_dynamic(node, product, scales, scales_first, is_asymmetric=False)
-    require((scales != scales[0]).any(), "grouped dynamic-range weights need unequal scales for each channel")
+    # XNNPACK runs such a layer as FULLY_CONNECTED, so that each pixel has a scale of its own.
+    is_pointwise = weights.shape[1:] == (1, 1, image.shape[3]) and window.stride == (1, 1)
+    if is_pointwise:
+        return _lower_dynamic(node, product, scales, scales_first, Sharing.ROW)
     return _lower_dynamic(node, product, scales, total_first)
 
 
@@ -109,7 +118,10 @@ def validate_conv3d_operator(node: Node) -> Buffer:
         _window(plane),
         read_bias(node, volume, node.optional_input(2)),
     )
-    return build.view(lower_float(node, product), node.output.shape)
+    result = lower_float(node, product)
+    return build.view(
+        build.map(result.shape, FLOAT32, lambda at: saturate(load(result, at))), node.output.shape
+    )
 
 
 def validate_transpose_conv_operator(node: Node) -> Buffer:
@@ -144,78 +156,131 @@ def _lower_quantized(node: Node, product: Product, image: Input, bias: Input | N
 
 
 def _lower_dynamic(
-    node: Node, product: Product, scales: Array, rescale: Rescale, *, is_asymmetric: bool = True
+    node: Node, product: Product, scales: Array, rescale: Rescale, sharing: Sharing = Sharing.IMAGE
 ) -> Buffer:
-    return lower_hybrid(
-        node.build,
-        product,
-        scales,
-        lambda value, _: clamp_to_activation(value, fused_activation(node)),
-        shared_from=IMAGES,
-        is_asymmetric=is_asymmetric,
-        rescale=rescale,
-    )
+    def finish(value: Expr, _: Indices) -> Expr:
+        return clamp_to_activation(value, fused_activation(node))
+
+    source = quantize_source(node.build, product, sharing)
+    return lower_dynamic_range(node.build, product, source, scales, finish, rescale)
+
+
+class _Phase(NamedTuple):
+    """On one axis of a transposed convolution, the places in a block that have this many taps."""
+
+    axis: shapes.Window
+    places: range
+    taps: int
+
+    def filter_index(self, place: Expr, tap: Expr) -> Expr:
+        """Where the filter has the weight of a place's tap. Its taps run in the opposite direction."""
+        return self.places.start + place + (self.taps - 1 - tap) * self.axis.stride
+
+
+def _phases(axis: shapes.Window, may_pad: bool) -> list[_Phase]:
+    """If the stride does not divide the filter's size, the later places have one tap fewer.
+
+    Integers give those a weight of zero. In floats, zero times infinity would be NaN.
+    """
+    fewest, longer = divmod(axis.size, axis.stride)
+    if may_pad or not longer:
+        return [_Phase(axis, range(axis.stride), ceil_divide(axis.size, axis.stride))]
+    return [_Phase(axis, range(longer), fewest + 1), _Phase(axis, range(longer, axis.stride), fewest)]
 
 
 def _lower_transposed(node: Node, image: Input, bias: Input | None) -> Buffer:
     """Output pixels come in blocks of stride by stride, and each place in a block has its own taps.
 
-    So a stride-1 convolution gives a whole block as its channels, and no inserted zero is multiplied.
+    So a stride-1 convolution gives a block's places as its channels, and no inserted zero is multiplied.
     """
-    weights, build, shape = node.input(1), node.build, node.output.shape
-    axes = [  # a block need not reach past the output
+    weights, shape = node.input(1), node.output.shape
+    windows = shapes.windows(node.options, shape[1:3], weights.shape[1:3])
+    rows, columns = (  # a block need not reach past the output
         axis._replace(stride=min(axis.stride, max(axis.before + extent, 1)))
-        for axis, extent in zip(
-            shapes.windows(node.options, shape[1:3], weights.shape[1:3]), shape[1:3], strict=True
-        )
-    ]
-    places = axes[0].stride * axes[1].stride
-    taps = [-(-axis.size // axis.stride) for axis in axes]
-    first = [axis.before // axis.stride for axis in axes]  # padding crops the blocks before these
-    ends = [-(-(axis.before + extent) // axis.stride) for axis, extent in zip(axes, shape[1:3], strict=True)]
-    product = Product(
-        image.buffer,
-        _block_weights(build, weights, axes, taps, _weight_zero(weights)),
-        (shape[0], ends[0] - first[0], ends[1] - first[1], places * shape[3]),
-        Window(before=(taps[0] - 1 - first[0], taps[1] - 1 - first[1])),
+        for axis, extent in zip(windows, shape[1:3], strict=True)
     )
-    if (vector := read_bias(node, image, bias)) is not None:
-        repeated = build.map((places, shape[3]), vector.dtype, lambda at: load(vector, at[1:]))
-        product = replace(product, bias=build.view(repeated, (repeated.size,)))
-    if weights.dtype.is_float:
-        return _spread_blocks(build, lower_float(node, product), axes, shape)
-    scales = weight_scales(weights, 0)
-    scales = np.tile(scales, places) if len(scales) > 1 else scales
-    if image.dtype.is_float:
-        return _spread_blocks(build, _lower_dynamic(node, product, scales, total_first), axes, shape)
-    return _spread_blocks(build, _lower_quantized(node, product, image, bias, scales), axes, shape)
-
-
-def _block_weights(
-    build: Builder, weights: Input, axes: list[shapes.Window], taps: list[int], zero: int
-) -> Buffer:
-    """[places in a block * outputs, taps, taps, channels], with the taps reversed."""
-    (rows, columns), (outputs, _, _, channels) = axes, weights.shape
+    row_phases, column_phases = (_phases(axis, not weights.dtype.is_float) for axis in (rows, columns))
+    parts = {
+        (row_phase, column_phase): _lower_phase(node, image, bias, row_phase, column_phase)
+        for row_phase in row_phases
+        for column_phase in column_phases
+    }
 
     def element(at: Indices) -> Expr:
-        y, x, output, row, column, channel = at
-        where = y + (taps[0] - 1 - row) * rows.stride, x + (taps[1] - 1 - column) * columns.stride
-        return load_padded(weights.buffer, (output, *where, channel), zero)
+        sample, y, row, x, column, channel = at
 
-    blocks = build.map((rows.stride, columns.stride, outputs, *taps, channels), weights.buffer.dtype, element)
-    return build.view(blocks, (rows.stride * columns.stride * outputs, *taps, channels))
+        def read(row_phase: _Phase, column_phase: _Phase) -> Expr:
+            place = row - row_phase.places.start, column - column_phase.places.start
+            return load(parts[row_phase, column_phase], (sample, y, x, *place, channel))
 
+        def read_row(row_phase: _Phase) -> Expr:
+            return _by_phase(column, column_phases, lambda column_phase: read(row_phase, column_phase))
 
-def _spread_blocks(build: Builder, blocks: Buffer, axes: list[shapes.Window], shape: Shape) -> Buffer:
-    """Depth to space, then crop to `shape`."""
-    (batch, height, width, _), (rows, columns) = blocks.shape, axes
-    split = build.view(blocks, (batch, height, width, rows.stride, columns.stride, shape[3]))
-    spread = build.transpose(split, (0, 1, 3, 2, 4, 5))
-    image = build.view(spread, (batch, height * rows.stride, width * columns.stride, shape[3]))
-    if image.shape == shape:
-        return image
+        return _by_phase(row, row_phases, read_row)
+
+    height, width = _block_count(rows, shape[1]), _block_count(columns, shape[2])
+    blocks = node.build.map(
+        (shape[0], height, rows.stride, width, columns.stride, shape[3]), image.dtype, element
+    )
+    whole = node.build.view(blocks, (shape[0], height * rows.stride, width * columns.stride, shape[3]))
+    if whole.shape == shape:
+        return whole
     top, left = rows.before % rows.stride, columns.before % columns.stride
-    return build.map(shape, image.dtype, lambda at: load(image, (at[0], at[1] + top, at[2] + left, at[3])))
+    return node.build.map(
+        shape, whole.dtype, lambda at: load(whole, (at[0], at[1] + top, at[2] + left, at[3]))
+    )
+
+
+def _by_phase(place: Expr, phases: list[_Phase], value: Callable[[_Phase], Expr]) -> Expr:
+    return select(place < phases[0].places.stop, value(phases[0]), value(phases[-1]))
+
+
+def _cropped_blocks(axis: shapes.Window) -> int:
+    """How many whole blocks the padding takes off the start of the output."""
+    return axis.before // axis.stride
+
+
+def _block_count(axis: shapes.Window, extent: int) -> int:
+    return ceil_divide(axis.before + extent, axis.stride) - _cropped_blocks(axis)
+
+
+def _lower_phase(node: Node, image: Input, bias: Input | None, rows: _Phase, columns: _Phase) -> Buffer:
+    """These places of every block: [batch, block row, block column, row, column, outputs]."""
+    weights, build = node.input(1), node.build
+    batch, height, width, outputs = node.output.shape
+    grid = (batch, _block_count(rows.axis, height), _block_count(columns.axis, width))
+    places = len(rows.places) * len(columns.places)
+    top, left = (phase.taps - 1 - _cropped_blocks(phase.axis) for phase in (rows, columns))
+    filters = _phase_weights(build, weights, rows, columns)
+    product = Product(image.buffer, filters, (*grid, places * outputs), Window(before=(top, left)))
+    if (vector := read_bias(node, image, bias)) is not None:
+        repeated = build.map((places, outputs), vector.dtype, lambda at: load(vector, at[1:]))
+        product = replace(product, bias=build.view(repeated, (repeated.size,)))
+    if weights.dtype.is_float:
+        result = lower_float(node, product)
+    else:
+        scales = weight_scales(weights, 0)
+        scales = np.tile(scales, places) if len(scales) > 1 else scales
+        if image.dtype.is_float:
+            result = _lower_dynamic(node, product, scales, total_first)
+        else:
+            result = _lower_quantized(node, product, image, bias, scales)
+    return build.view(result, (*grid, len(rows.places), len(columns.places), outputs))
+
+
+def _phase_weights(build: Builder, weights: Input, rows: _Phase, columns: _Phase) -> Buffer:
+    """The filter of a phase's convolution: [places * outputs, taps, taps, channels]."""
+    outputs, _, _, channels = weights.shape
+    places = len(rows.places), len(columns.places)
+    window = rows.taps, columns.taps, channels
+
+    def element(at: Indices) -> Expr:
+        row, column, output, row_tap, column_tap, channel = at
+        y, x = rows.filter_index(row, row_tap), columns.filter_index(column, column_tap)
+        return load_padded(weights.buffer, (output, y, x, channel), _weight_zero(weights))
+
+    filters = build.map((*places, outputs, *window), weights.buffer.dtype, element)
+    return build.view(filters, (places[0] * places[1] * outputs, *window))
 
 
 _TYPES = "float32, int8, uint8, int16 with int8 weights, dynamic range"

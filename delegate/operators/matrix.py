@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
 from litekiln.kernels.ir.indexing import load_broadcast
 from litekiln.kernels.ir.requantize import Rounding
-from litekiln.lowering.dynamic_range import ROWS, apply_activation, lower_hybrid
+from litekiln.lowering.dynamic_range import Sharing, apply_activation, lower_dynamic_range, quantize_source
 from litekiln.lowering.node import Input, Node, Support, require
 from litekiln.lowering.products import (
     FLOAT32,
@@ -82,13 +83,14 @@ def _lower_fully_connected(node: Node, product: Product) -> Buffer:
 
 
 def _lower_dynamic(node: Node, product: Product, channel_axis: int, activation: str = "NONE") -> Buffer:
-    return lower_hybrid(
-        node.build,
-        product,
-        weight_scales(node.input(1), channel_axis),
-        lambda value, _: apply_activation(value, activation),
-        shared_from=ROWS,
-        is_asymmetric=node.options["asymmetric_quantize_inputs"],
+    scales = weight_scales(node.input(1), channel_axis)
+    # Layers that read one tensor, as attention's three projections do, quantise it once.
+    rows = (node.input(0).buffer, product.source.shape, node.options.get("adj_x", False))
+    quantize = partial(quantize_source, node.build, product, Sharing.ROW)
+    is_broadcast = product.source.size != node.input(0).buffer.size
+    source = quantize() if is_broadcast else node.once(("quantized rows", *rows), quantize)
+    return lower_dynamic_range(
+        node.build, product, source, scales, lambda value, _: apply_activation(value, activation)
     )
 
 

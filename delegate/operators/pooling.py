@@ -27,11 +27,17 @@ from litekiln.kernels.ir.functions import square_root
 from litekiln.kernels.ir.indexing import Indices, flatten, load_padded
 from litekiln.kernels.ir.primitives import Fold
 from litekiln.lowering.node import Node, Support, require
-from litekiln.lowering.quantized import FLOAT32_MAX, activation_range, clamp_to_activation, fused_activation
+from litekiln.lowering.quantized import (
+    FLOAT32_MAX,
+    activation_range,
+    clamp_to_activation,
+    fused_activation,
+    saturate,
+)
 
 _TYPES_3D = (FLOAT32, DType.INT8, DType.INT16)
 _TYPES_2D = (*_TYPES_3D, DType.UINT8)
-_LOWEST = -FLOAT32_MAX  # where TfLite's maxima start
+_LOWEST = -FLOAT32_MAX  # where MediaPipe's maxima start
 _INDEX_MARGIN = 0.1  # MediaPipe adds this to an index held as a float, so that truncating it is safe
 
 
@@ -90,7 +96,7 @@ class _Pool:
         )
 
     def greatest(self, finish: Epilogue) -> Buffer:
-        least = _LOWEST if self.source.dtype.is_float else self.source.dtype.limits[0]
+        least = -math.inf if self.source.dtype.is_float else self.source.dtype.limits[0]
         return self.fold(Fold.MAXIMUM, lambda at, taps: self.read(at, taps, least), finish)
 
     def average(self) -> Buffer:
@@ -139,7 +145,7 @@ def validate_l2_pool2d_operator(node: Node) -> Buffer:
     return pool.fold(
         Fold.SUM,
         lambda at, taps: pool.read(at, taps, 0) * pool.read(at, taps, 0),
-        lambda total, at: pool.activated(square_root(_mean(total, pool.count(at)))),
+        lambda total, at: saturate(pool.activated(square_root(_mean(total, pool.count(at))))),
     )
 
 
@@ -149,7 +155,7 @@ def validate_max_pool_with_argmax_operator(node: Node) -> list[Buffer]:
     require(len(node.outputs) == 2 and node.outputs[1].dtype is FLOAT32, "the indices must be float32")
     rows, columns = pool.axes
     sizes = rows.window.size, columns.window.size
-    maxima = pool.greatest(lambda total, _: total)
+    maxima = pool.greatest(lambda total, _: maximum(total, _LOWEST))
 
     def index_if_greatest(at: Indices, taps: Indices) -> Expr:
         value = pool.read(at, taps, _LOWEST)

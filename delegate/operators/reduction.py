@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 
 from litekiln.graph.shapes import reduction_axes, resolve_axis
-from litekiln.graph.tensor import DType
+from litekiln.graph.tensor import Array, DType
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.builder import Builder, Element
 from litekiln.kernels.ir.expression import (
     BOOL,
     FLOAT32,
@@ -27,7 +27,7 @@ from litekiln.kernels.ir.expression import (
     load,
     select,
 )
-from litekiln.kernels.ir.indexing import Indices, load_padded, unflatten
+from litekiln.kernels.ir.indexing import Indices, load_padded, look_up, unflatten
 from litekiln.kernels.ir.primitives import Fold
 from litekiln.kernels.ir.requantize import Requantization, Rounding, requantize
 from litekiln.lowering.elementwise import FLOAT, INTEGERS, SIGNED_QUANTIZED, type_names
@@ -49,7 +49,8 @@ Reducer = Callable[[Node, Folding], Buffer]
 _PLAIN = (*FLOAT, *INTEGERS)
 _NUMBERS = (*_PLAIN, *QUANTIZED)
 _ORDERED = (*FLOAT, INT32, *EIGHT_BIT, BOOL)
-_NAN = "NaN is passed over, which TfLite does not always do on the last axis"
+_NAN = "NaN is passed over, apart from the rows in which it hides numbers from TfLite on x86-64"
+_STOCK_LANES = 4  # of the vectors in which TfLite searches a row of floats
 _FEWEST_LANES = 4
 _INDEX_BITS = 22  # what an 8-bit value leaves of an int32, with room to spare
 
@@ -70,12 +71,12 @@ def _extreme(fold: Fold, node: Node, folding: Folding) -> Buffer:
         if 0 in folding.extents:  # the fold's own identity is that of the widened type
             return _filled(node, folding, source.dtype.limits[0 if fold is Fold.MAXIMUM else 1])
         return _plain_fold(fold, node, folding)
-    # TfLite starts from the first element if it folds every axis, and else from the last finite float.
-    if source.size and len(folding.axes) == source.rank:
-        start = load(source, [0] * source.rank)
-    else:
-        start = constant(-FLOAT32_MAX if fold is Fold.MAXIMUM else FLOAT32_MAX, FLOAT32)
-    return folding.fold(fold, FLOAT32, partial(load, source), partial(fold.combine, start))
+    if source.size == 0:
+        return _filled(node, folding, -FLOAT32_MAX if fold is Fold.MAXIMUM else FLOAT32_MAX)
+    if len(folding.axes) < source.rank:
+        return folding.fold(fold, FLOAT32, partial(load, source))
+    first = load(source, [0] * source.rank)  # TfLite starts from it, and keeps it if it is NaN
+    return folding.fold(fold, FLOAT32, partial(load, source), lambda extreme: fold.combine(first, extreme))
 
 
 def _quantized_sum(node: Node, folding: Folding, divisor: int) -> Buffer:
@@ -176,13 +177,51 @@ def _first_extreme(fold: Fold, folding: Folding, source: Buffer, dtype: DType) -
             return cast(load(source, at), INT32) * (sign << _INDEX_BITS) + at[axis]
 
         return folding.fold(Fold.MINIMUM, dtype, key, lambda least: least & (2**_INDEX_BITS - 1))
-    best = folding.fold(fold, source.dtype, partial(load, source))
+    element: Element = partial(load, source)
+    is_row = math.prod(source.shape[axis + 1 :]) == 1
+    if source.dtype is FLOAT32 and is_row and count >= _STOCK_LANES:
+        element = _hidden_behind_nan(folding, source)
+    best = folding.fold(fold, source.dtype, element)
     return folding.fold(
         Fold.MINIMUM,
         dtype,
-        lambda at: select(equal(load(source, at), load(best, at)), at[axis], count),
+        lambda at: select(equal(element(at), load(best, at)), at[axis], count),
         lambda first: select(first < count, first, 0),
     )
+
+
+def _hidden_behind_nan(folding: Folding, source: Buffer) -> Element:
+    """The elements of contiguous rows, with NaN for those that TfLite overlooks.
+
+    It searches a row's whole vectors lane by lane, and joins the four lanes in pairs, where the first of a
+    pair wins if it is NaN. So nothing but NaN in the first lane hides all lanes, and in the third hides the
+    fourth. The elements after the last whole vector are always seen.
+    """
+    (axis,), (count,) = folding.axes, folding.extents
+    vectors, tail = divmod(count, _STOCK_LANES)
+    counter = INT32 if vectors < 2**15 else INT64
+    half = 4 * counter.size  # each half of a sum's bits counts the numbers in one lane
+
+    def by_lane(values: list[int], in_tail: int, dtype: DType) -> Array:
+        return np.concatenate([np.tile(values, vectors), np.full(tail, in_tail)]).astype(dtype.numpy)
+
+    def counted(at: Indices) -> Expr:
+        is_number = equal(load(source, at), load(source, at))
+        return select(is_number, look_up(units, at[axis]), 0)
+
+    def hiding_level(counts: Expr) -> Expr:
+        in_first_lane, in_third_lane = counts & (2**half - 1), counts >> half
+        return select(equal(in_first_lane, 0), 2, select(equal(in_third_lane, 0), 1, 0))
+
+    units = by_lane([1, 0, 2**half, 0], 0, counter)
+    highest_level_seen = by_lane([1, 1, 1, 0], 2, INT32)
+    levels = folding.fold(Fold.SUM, INT32, counted, hiding_level)
+
+    def element(at: Indices) -> Expr:
+        is_seen = load(levels, at) <= look_up(highest_level_seen, at[axis])
+        return select(is_seen, load(source, at), math.nan)
+
+    return element
 
 
 def validate_arg_min_max_operator(fold: Fold, node: Node) -> Buffer:

@@ -10,7 +10,7 @@ from litekiln.graph.tensor import DType, Shape
 from litekiln.kernels.ir.bounds import Bounds, within_type
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.evaluate import evaluate_producer
-from litekiln.kernels.ir.expression import USES_CHECK, Expr, axes, cast, load, select, total
+from litekiln.kernels.ir.expression import USES_CHECK, Expr, axes, cast, constant, load, select, total
 from litekiln.kernels.ir.indexing import Indices, flatten, is_inside
 from litekiln.kernels.ir.primitives import (
     Carry,
@@ -90,11 +90,13 @@ class Builder:
         """See `Contract`. Weights of rank 4 serve the whole batch. Floats accumulate in float32."""
         assert len(shape) == source.rank == 4
         weights = self.view(weights, (1, *weights.shape)) if weights.rank == 4 else weights
-        if source.dtype.is_float:
-            accumulator, bounds = DType.FLOAT32, (0, 0)
-        else:
-            reach = _reach(source, input_zero) * _reach(weights, weight_zero) * math.prod(weights.shape[2:])
-            bounds = within_type((-reach, reach), accumulator)
+        accumulator = DType.FLOAT32 if source.dtype.is_float else accumulator
+        if weights.size == 0:  # an empty sum reads nothing, so no NaN in the source can reach it
+            return self.map(shape, dtype, lambda at: epilogue(constant(0, accumulator), at))
+        bounds = (0, 0)
+        if not accumulator.is_float:
+            greatest = greatest_total(source, weights, input_zero, weight_zero)
+            bounds = within_type((-greatest, greatest), accumulator)
         finished = cast(epilogue(total(accumulator, bounds), axes(shape)), dtype)
         output = Buffer(shape, dtype)
         return self._add(
@@ -143,8 +145,15 @@ class Builder:
         return replace(primitive.output, compute=lambda: evaluate_producer(primitive, {}))
 
 
-def _reach(buffer: Buffer, zero: int) -> int:
+def reach(buffer: Buffer, zero: int) -> int:
+    """How far from its zero point an element of the buffer's type can be."""
     return max(abs(end - zero) for end in buffer.dtype.limits)
+
+
+def greatest_total(source: Buffer, weights: Buffer, input_zero: int, weight_zero: int) -> int:
+    """A bound on the size of an integer Contract's totals, from its operands' types alone."""
+    depth = math.prod(weights.shape[-3:])
+    return depth * reach(source, input_zero) * reach(weights, weight_zero)
 
 
 def _fold_bounds(fold: Fold, value: Expr, count: int) -> Bounds:

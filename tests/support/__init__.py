@@ -1,7 +1,7 @@
 """What tests share. Most need only `assert_conforms` and `assert_refused`."""
 
 from tests.support.conformance import assert_conforms, assert_fails, assert_refused, model_bytes
-from tests.support.host import RESET, Steps, delegated, logged_warnings, oracle, run_steps
+from tests.support.host import RESET, Steps, delegated, logged_warnings, oracle, run_steps, stock
 from tests.support.inputs import random_array, seeded_inputs
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "random_array",
     "run_steps",
     "seeded_inputs",
+    "stock",
 ]

@@ -10,6 +10,7 @@ from litekiln.graph.model import Model
 from litekiln.graph.writer import write_model
 from litekiln.plugin import observe
 from tests.support.case import Case
+from tests.support.dynamic_range import with_asymmetric_inputs
 from tests.support.host import EAGER, STRICT, delegated, logged_warnings, oracle, run_steps
 from tests.support.inputs import seeded_inputs
 
@@ -49,7 +50,7 @@ def assert_conforms(backend, model, steps=None, *, limits=None, expected=None, u
     __tracebackhide__ = True
     content = model_bytes(model)
     steps = steps or seeded_inputs(_graphs(model)[0], limits)
-    expected = expected or run_steps(oracle(content), steps)
+    expected = expected or run_steps(oracle(write_model(with_asymmetric_inputs(model))), steps)
     name = os.environ.get("PYTEST_CURRENT_TEST", "")
     case = Case(name, content, steps, expected, tolerance_of(model), is_whole=not unclaimed)
     if unclaimed:

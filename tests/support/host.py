@@ -32,6 +32,11 @@ def oracle(model, **arguments):
     return Interpreter(model_content=model, **arguments)
 
 
+def stock(model):
+    """An interpreter as an application gets it, with XNNPACK."""
+    return Interpreter(model_content=model)
+
+
 def make_delegate(backend="CpuAcc", options=None):
     return load_delegate(litekiln.library_path(), backend_options(backend) | (options or {}))
 

@@ -12,7 +12,7 @@ from litekiln.kernels.cpu.planning.layout import round_up
 from litekiln.kernels.cpu.planning.operands import halo_for, has_fixed_weights, is_depthwise
 from litekiln.kernels.cpu.targets.catalogue import Target
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.builder import Builder, greatest_total, reach
 from litekiln.kernels.ir.expression import INT32, INT64, Expr, axes, cast, load, total
 from litekiln.kernels.ir.indexing import Indices
 from litekiln.kernels.ir.primitives import Contract, Map, Primitive
@@ -71,13 +71,10 @@ def _suits_a_tile(contract: Contract) -> bool:
 
 
 def _greatest_total(contract: Contract) -> int:
-    def reach(buffer: Buffer, zero: int) -> int:
-        return max(abs(end - zero) for end in buffer.dtype.limits)
-
     weights = contract.weights
-    greatest_row = reach(weights, contract.weight_zero) * math.prod(weights.shape[2:])
-    if weights.is_constant:
-        greatest_row = int(np.abs(weights.value.astype(np.int32) - contract.weight_zero).sum((2, 3, 4)).max())
+    if not weights.is_constant:
+        return greatest_total(contract.input, weights, contract.input_zero, contract.weight_zero)
+    greatest_row = int(np.abs(weights.value.astype(np.int32) - contract.weight_zero).sum((2, 3, 4)).max())
     return greatest_row * reach(contract.input, contract.input_zero)
 
 

@@ -66,8 +66,7 @@ def graph_of(scheme, code, cases, **shared):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_conv2d(backend, scheme):
-    can_group = SCHEMES[scheme].is_per_channel or not scheme.startswith("dynamic")
-    assert_conforms(backend, graph_of(scheme, "CONV_2D", CONVOLUTIONS + GROUPED * can_group))
+    assert_conforms(backend, graph_of(scheme, "CONV_2D", CONVOLUTIONS + GROUPED))
 
 
 @pytest.mark.parametrize("scheme", [*COMMON, "int8-int4"])
@@ -156,6 +155,18 @@ def test_infinity_and_nan(backend):
     assert_conforms(backend, graph, steps)
 
 
+def test_transpose_conv_keeps_infinity_and_nan_in_their_windows(backend):
+    ordinary = ((1, 4, 4, 16), (8, 3, 3, 16), (1, 8, 8, 8), stepping((2, 2)))
+    graph = graph_of(
+        "float32", "TRANSPOSE_CONV", [ordinary, *TRANSPOSED[1:4]], fused_activation_function="NONE"
+    )
+    steps = seeded_inputs(graph, count=2)
+    for step, special in zip(steps, (np.inf, np.nan), strict=True):
+        for image in step:
+            image[0, 1, 2, 0] = special
+    assert_conforms(backend, graph, steps)
+
+
 def test_dynamic_range_inputs_of_one_sign_or_all_zero(backend):
     graph = graph_of("dynamic", "CONV_2D", [((4, 3, 5, 3), (8, 3, 3, 3), {})])
     [[images]] = seeded_inputs(graph, count=1)
@@ -215,7 +226,6 @@ REFUSALS = [
     (with_operand(conv("uint8"), 2, quantization=Quantization.per_tensor(1)), "the bias's scale"),
     (with_operand(conv("int16"), 0, quantization=SHIFTED), "int16 zero points"),
     (with_operand(conv("int16"), -1, quantization=Quantization.per_tensor(1e-14)), "multiplier"),
-    (conv("dynamic-one-scale", channels=2), "grouped dynamic-range weights"),
     (depthwise("dynamic-one-scale"), "need a scale for each channel"),
     (depthwise("int16", depth_multiplier=2), "depth_multiplier disagrees"),
     (with_operand(depthwise("float32"), 2, shape=(1, 4)), "the bias must be a vector"),

@@ -53,6 +53,16 @@ def test_half_precision_sum_is_kept_in_single(backend):
     assert_conforms(backend, single("SUM", ((2, 3000), FLOAT16), axes(1)), [[np.ones((2, 3000), np.float16)]])
 
 
+@pytest.mark.parametrize("code", ["ARG_MAX", "ARG_MIN"])
+def test_the_index_of_the_extreme_among_nan(backend, code):
+    variants, generator = Variants(), np.random.default_rng(0)
+    for shape in [(40, 3), (40, 4), (40, 7), (40, 9, 1), (40, 21), (5, 9, 7)]:
+        values = generator.normal(size=shape).astype(np.float32)
+        values[generator.random(shape) < 0.6] = np.nan
+        variants.add(code, variants.holding(values), axes(1))
+    assert_conforms(backend, *variants.case())
+
+
 def test_extremes_of_special_floats(backend):
     variants, inf, nan = Variants(), np.inf, np.nan
     rows = np.array(

@@ -14,6 +14,7 @@ from litekiln.lowering.graph_lowering import lower_graph
 from tests.delegate.random_graphs.sample import STEPS, UNCLAIMED, Sample, Values
 from tests.support import oracle, random_array, run_steps
 from tests.support.conformance import tolerance_of
+from tests.support.dynamic_range import with_asymmetric_inputs
 from tests.support.host import OpResolverType
 
 FLOAT = (DType.FLOAT32,)
@@ -149,7 +150,7 @@ class Grower:
         if graph.operators[0].code != UNCLAIMED:
             lower_graph(graph)  # what litekiln refuses may abort the oracle
         model, resolver = (
-            write_model(graph),
+            write_model(with_asymmetric_inputs(graph)),
             _RESOLVERS.get(graph.operators[0].code, OpResolverType.BUILTIN_REF),
         )
 

@@ -73,7 +73,8 @@ def convolution(grower, source=None, channels=None, window=None, **options):
     shape = (channels or groups * grower.random.choice(CHANNELS), *window, depth // groups)
     insist(math.prod(positions) * math.prod(shape) <= MULTIPLIES_PER_ELEMENT * grower.largest)
     options = _stepping(grower) | _dilation(grower) | fused_activation(grower) | options
-    parameters = _parameters(grower, source, shape, 0, may_be_hybrid=groups == 1)
+    # With one output channel, the oracle cannot be made to quantise asymmetrically.
+    parameters = _parameters(grower, source, shape, 0, may_be_hybrid=shape[0] > 1)
     return grower.add("CONV_2D", [source, *parameters], grower.magnitude(source), **options)
 
 
