@@ -66,7 +66,7 @@ def plan(path: Path) -> Iterator[str]:
         traffic = sum(blueprint.launches[number].workload.bytes_moved for number in blueprint.order)
         yield from (str(len(blueprint.order)), f"{traffic / 1e6:.2f}")
     exchange = blueprint.exchange
-    yield f"{sum(size for _, _, size in exchange.copies_in + exchange.copies_out) / 1e3:.1f}"
+    yield f"{sum(copy.byte_count for copy in exchange.copies_in + exchange.copies_out) / 1e3:.1f}"
 
 
 def interpreted(interpreter: Any) -> Infer:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from litekiln.graph.errors import BackendUnavailableError, ClRuntimeUnavailableE
 from litekiln.kernels.backend import Backend
 from litekiln.kernels.cache import Artifact, Cache
 from litekiln.opencl.binding import cl
-from litekiln.opencl.blueprint import Blueprint
+from litekiln.opencl.blueprint import Blueprint, Float16Storage
 from litekiln.opencl.device import DOTS, Device
 from litekiln.opencl.driver import Driver, open_driver
 from litekiln.opencl.program import GpuProgram
@@ -29,6 +28,14 @@ _logger = logging.getLogger("litekiln")
 _devices: dict[Driver, Device] = {}
 
 
+class _Recipe(NamedTuple):
+    """All that settles a program, besides its computation."""
+
+    device: Device
+    tuning: Tuning
+    storage: Float16Storage
+
+
 class GpuBackend(Backend):
     name = "GpuAcc"
 
@@ -40,7 +47,9 @@ class GpuBackend(Backend):
         tuning_file: Path | None = None,
         reduce_fp32_to_fp16: bool = False,
     ) -> None:
-        self._cache, self._tuning_level, self._halves = cache, tuning_level, reduce_fp32_to_fp16
+        self._cache = cache
+        self._storage = Float16Storage.WEIGHTS_AND_ACTIVATIONS if reduce_fp32_to_fp16 else Float16Storage.NONE
+        self._tuning_level = tuning_level
         self._tuning_file = TuningFile(tuning_file) if tuning_file else None
         self.driver = open_driver(device)
         self._replay = replay_address(cache)
@@ -50,53 +59,73 @@ class GpuBackend(Backend):
         _logger.info("GpuAcc runs on %s: %s", self.driver.name, self.device)
 
     def compile(self, computation: Computation, key: str | None = None) -> GpuProgram:
-        key = key and f"{key} on {self.driver.identity}{' in float16' * self._halves}"
+        if key is not None:  # tuning files hold keys of this form
+            key += f" on {self.driver.identity}"
+            key += "" if self._storage is Float16Storage.NONE else " in float16"
         tuning = self._tuning(computation, key)
+        program = self._program(computation, key, _Recipe(self.device, tuning, self._storage))
+        if status := program.blueprint.overflow_status:  # built now, since an inference must not wait for it
+            wider = self._program(computation, key, _Recipe(self.device, tuning, Float16Storage.WEIGHTS))
+            program.hand_over_on(status, wider)
+        return program
+
+    def _program(self, computation: Computation, key: str | None, recipe: _Recipe) -> GpuProgram:
+        """The program from the cache if there is a key, and else a fresh one."""
         if key is None:
-            return self._uncached(computation, self.device, tuning)
-        fresh: list[cl.Program | None] = []
+            blueprint, built = self._build(computation, recipe)
+        else:
+            blueprint, built = self._fetch(computation, key, recipe)
+        return GpuProgram(self.driver, recipe.device, blueprint, built, self._replay)
+
+    def _fetch(
+        self, computation: Computation, key: str, recipe: _Recipe
+    ) -> tuple[Blueprint, cl.Program | None]:
+        built = None
 
         def build() -> Artifact:
-            blueprint, built = self._build(computation, self.device, tuning)
-            fresh.append(built)
+            nonlocal built
+            blueprint, built = self._build(computation, recipe)
             binary = self.driver.binary(built) if built and self._cache.directory else b""
             blobs = [np.frombuffer(data, np.uint8) for data in (blueprint.source.encode(), binary)]
             return Artifact(blueprint.metadata(), [*blobs, blueprint.constants])
 
-        artifact = self._cache.fetch(f"opencl program {key} {self.device} {tuning}", build)
+        artifact = self._cache.fetch(f"opencl program {key} {recipe}", build)
         source, binary, constants = artifact.blobs
         blueprint = Blueprint.restore(artifact.metadata, source.tobytes().decode(), constants)
-        built = fresh[0] if fresh else self._kernels(blueprint, self.device, binary.tobytes())
-        return GpuProgram(self.driver, self.device, blueprint, built, self._replay)
+        return blueprint, built or self._kernels(blueprint, recipe.device, binary.tobytes())
 
-    def _uncached(self, computation: Computation, device: Device, tuning: Tuning | None = None) -> GpuProgram:
-        blueprint, built = self._build(computation, device, tuning or Tuning())
-        return GpuProgram(self.driver, device, blueprint, built, self._replay)
+    def _probe_program(self, computation: Computation, device: Device) -> GpuProgram:
+        return self._program(computation, None, _Recipe(device, Tuning(), Float16Storage.NONE))
 
     def _kernels(self, blueprint: Blueprint, device: Device, binary: bytes = b"") -> cl.Program | None:
         if not blueprint.launches:
             return None
         return self.driver.build(blueprint.source, device.build_options, binary)
 
-    def _build(
-        self, computation: Computation, device: Device, tuning: Tuning
-    ) -> tuple[Blueprint, cl.Program | None]:
-        """Only a built kernel can say how large its work-groups may be, so some are scheduled twice."""
+    def _build(self, computation: Computation, recipe: _Recipe) -> tuple[Blueprint, cl.Program | None]:
+        """Compile and build, again with smaller work-groups for any kernel that turns out to need them."""
         from litekiln.opencl.compiler import Compiler
 
-        compiler = Compiler(computation, device, halves=self._halves, launch_weight=tuning.launch_weight)
+        device, tuning, storage = recipe
+        compiler = Compiler(computation, device, storage=storage, launch_weight=tuning.launch_weight)
         assumed = tuning.devices(device, len(compiler.chains))
         while True:
             blueprint = compiler.blueprint(assumed)
             built = self._kernels(blueprint, device)
-            limits = [self.driver.group_limit(built, launch.kernel) for launch in blueprint.launches if built]
-            refused = [
-                number for number, limit in enumerate(limits) if limit < blueprint.launches[number].group_size
-            ]
-            if not refused:
+            limits = self._exceeded_limits(blueprint, built) if built else {}
+            if not limits:
                 return blueprint, built
-            for number in refused:
-                assumed[number] = replace(assumed[number], largest_group=limits[number])
+            for number, limit in limits.items():
+                assumed[number] = replace(assumed[number], largest_group=limit)
+
+    def _exceeded_limits(self, blueprint: Blueprint, built: cl.Program) -> dict[int, int]:
+        """The largest work-group that its kernel allows, for each launch whose own is larger."""
+        exceeded = {}
+        for number, launch in enumerate(blueprint.launches):
+            limit = self.driver.group_limit(built, launch.kernel)
+            if limit < launch.group_size:
+                exceeded[number] = limit
+        return exceeded
 
     def _tuning(self, computation: Computation, key: str | None) -> Tuning:
         if self._tuning_file and key in self._tuning_file.results:
@@ -104,9 +133,11 @@ class GpuBackend(Backend):
         if not self._tuning_level:
             return Tuning()
 
+        def build(tuning: Tuning) -> GpuProgram:
+            return self._program(computation, None, _Recipe(self.device, tuning, self._storage))
+
         def search() -> Artifact:
             try:
-                build = partial(self._uncached, computation, self.device)
                 found = tune(computation, self._tuning_level, build)
             except ExecutionError as error:  # it is timed on zeros, which a check may refuse
                 _logger.info("a partition stays untuned: %s", error)
@@ -126,10 +157,10 @@ class GpuBackend(Backend):
         def probe() -> Artifact:
             from litekiln.opencl.probes import probed
 
-            found = probed(advertised, self.driver.extensions, self._uncached)
-            return Artifact(
-                {"dot": found.dot and found.dot.name} | {name: getattr(found, name) for name in _PROBED}
-            )
+            found = probed(advertised, self.driver.extensions, self._probe_program)
+            facts = {name: getattr(found, name) for name in _PROBED}
+            facts["dot"] = found.dot.name if found.dot else None
+            return Artifact(facts)
 
         try:
             facts = self._cache.fetch(f"opencl device {self.driver.identity} {advertised}", probe).metadata

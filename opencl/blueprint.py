@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from litekiln.graph.tensor import Array
 from litekiln.kernels.backend import Workload
 from litekiln.kernels.status import StatusTable
+
+FLOAT16_OVERFLOW = "an activation is too large for float16"  # the message of the check on such a store
 
 
 class Pool(str, Enum):
@@ -22,17 +24,33 @@ class Pool(str, Enum):
 Argument = Pool | int
 
 
+class Float16Storage(Enum):
+    """Which of the float contractions' operands a program stores as float16."""
+
+    NONE = "none"
+    WEIGHTS = "weights"
+    WEIGHTS_AND_ACTIVATIONS = "weights and activations"
+
+
+class Copy(NamedTuple):
+    """One of the caller's tensors, and its place in the exchange buffer."""
+
+    tensor: int  # its position among the program's tensors
+    offset: int
+    byte_count: int
+
+
 @dataclass
 class Exchange:
     """The caller's tensors, in an order that takes one upload and one download.
 
-    First come the inputs, ending with those that are updated, then the status, then the outputs. A copy is
-    (the tensor's position, its offset, its bytes).
+    First come the inputs, ending with those that are updated, then the `Report` of `replay.h`, and then
+    the outputs.
     """
 
-    copies_in: list[tuple[int, int, int]]
-    copies_out: list[tuple[int, int, int]]
-    status_offset: int
+    copies_in: list[Copy]
+    copies_out: list[Copy]
+    report_offset: int
     byte_count: int
 
 
@@ -55,19 +73,40 @@ class Blueprint:
     statuses: StatusTable
     constants: Array
 
+    @property
+    def overflow_status(self) -> int | None:
+        """The status that says that float16 could not hold an activation, if any is stored so."""
+        can_overflow = FLOAT16_OVERFLOW in self.statuses.messages
+        return self.statuses.status_of(FLOAT16_OVERFLOW) if can_overflow else None
+
     def metadata(self) -> dict[str, Any]:
         """All but the source and the constants, for JSON."""
-        fields = asdict(replace(self, constants=self.constants[:0]))
-        return {name: value for name, value in fields.items() if name not in ("source", "constants")}
+        return {
+            "launches": [asdict(launch) for launch in self.launches],
+            "order": self.order,
+            "exchange": asdict(self.exchange),
+            "arena_bytes": self.arena_bytes,
+            "messages": self.statuses.messages,
+        }
 
     @staticmethod
     def restore(metadata: dict[str, Any], source: str, constants: Array) -> Blueprint:
-        parts: dict[str, Any] = {
-            "launches": list(map(_restore_launch, metadata["launches"])),
-            "exchange": Exchange(**metadata["exchange"]),
-            "statuses": StatusTable(**metadata["statuses"]),
-        }
-        return Blueprint(source=source, constants=constants, **(metadata | parts))
+        """The blueprint whose `metadata()` this is."""
+        return Blueprint(
+            source=source,
+            launches=[_restore_launch(fields) for fields in metadata["launches"]],
+            order=metadata["order"],
+            exchange=_restore_exchange(metadata["exchange"]),
+            arena_bytes=metadata["arena_bytes"],
+            statuses=StatusTable(metadata["messages"]),
+            constants=constants,
+        )
+
+
+def _restore_exchange(fields: dict[str, Any]) -> Exchange:
+    copies_in = [Copy(*copy) for copy in fields["copies_in"]]
+    copies_out = [Copy(*copy) for copy in fields["copies_out"]]
+    return Exchange(copies_in, copies_out, fields["report_offset"], fields["byte_count"])
 
 
 def _restore_launch(fields: dict[str, Any]) -> Launch:

@@ -13,14 +13,15 @@ from litekiln.kernels.ir.primitives import Computation, Contract, Map, Primitive
 from litekiln.kernels.passes.loops import Repeat
 from litekiln.kernels.passes.pipeline import run_passes
 from litekiln.kernels.passes.plan import Lifetime, make_plan
-from litekiln.opencl.blueprint import Blueprint, Launch
+from litekiln.opencl.blueprint import Blueprint, Float16Storage, Launch
 from litekiln.opencl.chains import Chain, Chainer, finest_rows
 from litekiln.opencl.contraction import ContractStage, DotStage
 from litekiln.opencl.device import Device
 from litekiln.opencl.elementwise import MapStage, ReduceStage, ScatterStage
+from litekiln.opencl.halves import halved_activations
 from litekiln.opencl.kernel import VECTOR_BYTES, Kernel
 from litekiln.opencl.memory import Memory
-from litekiln.opencl.passes import PASSES, activations
+from litekiln.opencl.passes import PASSES
 from litekiln.opencl.schedule import Loop, Node, Schedule, Scheduler, stages_of
 from litekiln.opencl.stage import Stage, Tiling, batch_count, emit_batch
 
@@ -29,9 +30,16 @@ class Compiler:
     """Settles which steps share a launch. `launch_weight` scales what the cost model charges for one."""
 
     def __init__(
-        self, computation: Computation, device: Device, *, halves: bool = False, launch_weight: float = 1
+        self,
+        computation: Computation,
+        device: Device,
+        *,
+        storage: Float16Storage = Float16Storage.NONE,
+        launch_weight: float = 1,
     ) -> None:
-        self._computation, self._device, self._halves = run_passes(computation, PASSES), device, halves
+        self._computation = run_passes(computation, PASSES)
+        self._device = device
+        self._storage = storage
         self._plan = make_plan(self._computation)
         self._stages = list(map(self._stage, self._plan.steps))
         chainer = Chainer(self._plan, Scheduler(device), device.architecture.launch_cycles * launch_weight)
@@ -44,7 +52,9 @@ class Compiler:
             Scheduler(device).schedule(chain.nodes, finest_rows(chain.nodes, chain.row_counts))
             for chain, device in zip(self.chains, assumed or [self._device] * len(self.chains), strict=True)
         ]
-        memory = Memory(self._computation, self._plan, activations(self._plan) if self._halves else set())
+        halves_activations = self._storage is Float16Storage.WEIGHTS_AND_ACTIVATIONS
+        halved = halved_activations(self._plan) if halves_activations else set()
+        memory = Memory(self._computation, self._plan, halved)
         lifetimes = self._lifetimes()
         slabs = [self._take_slabs(memory, lifetimes, number, each) for number, each in enumerate(schedules)]
         memory.place_arena(lifetimes)
@@ -74,7 +84,9 @@ class Compiler:
 
     def _stage(self, step: Primitive) -> Stage:
         if isinstance(step, Contract):
-            return DotStage(step) if DotStage.takes(step, self._device) else ContractStage(step, self._halves)
+            if DotStage.takes(step, self._device):
+                return DotStage(step)
+            return ContractStage(step, halves_weights=self._storage is not Float16Storage.NONE)
         if isinstance(step, Reduce):
             return ReduceStage(step)
         if isinstance(step, Scatter):
@@ -128,6 +140,7 @@ class Compiler:
             emit_batch(kernel, stage, tiling, stage.units, as_index(0), kernel.group)
         else:
             _emit_nodes(kernel, chain.nodes, schedule.tilings, schedule.slabs)
+        kernel.count_as_finished()
         return kernel
 
 

@@ -31,7 +31,8 @@ from litekiln.kernels.ir.indexing import Indices, is_inside, load_padded
 from litekiln.kernels.ir.primitives import Contract, Window
 from litekiln.opencl.code import Variable
 from litekiln.opencl.device import Device
-from litekiln.opencl.kernel import LARGEST_HALF, VECTOR_BYTES, Kernel
+from litekiln.opencl.halves import halved_weights
+from litekiln.opencl.kernel import VECTOR_BYTES, Kernel
 from litekiln.opencl.stage import (
     INDEX_COST,
     LOAD_COST,
@@ -234,10 +235,7 @@ class ContractStage(Stage):
 
     def _stored_weights(self, width: int) -> Array:
         weights = self._padded_weights(width)
-        is_halved = (
-            self._halves_weights and weights.dtype.kind == "f" and np.abs(weights).max() <= LARGEST_HALF
-        )
-        return weights.astype(np.float16) if is_halved else weights
+        return halved_weights(weights) if self._halves_weights else weights
 
     def _pack(self, width: int, split: int) -> Array:
         """[batch, row, column, trip, piece, the tile's column, part, lane]. A piece is one vector load."""

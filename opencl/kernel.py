@@ -10,8 +10,6 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from litekiln.graph.tensor import DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import (
@@ -20,7 +18,7 @@ from litekiln.kernels.ir.expression import (
     Expr,
     Terms,
     as_index,
-    clamp,
+    equal,
     linear_form,
     linear_sum,
 )
@@ -30,11 +28,12 @@ from litekiln.kernels.ir.traversal import walk
 from litekiln.opencl.blueprint import Argument, Pool
 from litekiln.opencl.code import Code, named
 from litekiln.opencl.device import Device
+from litekiln.opencl.halves import checked_for_overflow
 from litekiln.opencl.memory import ALIGNMENT, Memory
 from litekiln.opencl.printer import stored_type
+from litekiln.opencl.replay_h import ffi
 
 VECTOR_BYTES = 16
-LARGEST_HALF = float(np.finfo(np.float16).max)
 # A device takes at least 1024 bytes of arguments. Further addresses are printed into the source.
 MOST_ARGUMENTS = 100
 
@@ -103,7 +102,7 @@ class Kernel(Code):
         """The positions are flat, and in range. A run of neighbours is stored as one vector."""
         pointer = self._pointer(buffer)
         if pointer.dtype is not buffer.dtype:
-            values = [clamp(value, -LARGEST_HALF, LARGEST_HALF) for value in values]
+            values = [checked_for_overflow(value) for value in values]
         forms = [linear_form(position - pointer.origin) for position in positions]
         texts, done = self.texts(values), 0
         while done < len(forms):
@@ -122,6 +121,12 @@ class Kernel(Code):
         pointer = self._pointer(buffer)
         address = f"({pointer.space} int *){pointer.name} + {self.text(position - pointer.origin)}"
         self._line(f"atomic_max({address}, {self.text(value)});")
+
+    def count_as_finished(self) -> None:
+        """Add this work-group to the report, once all of its work-items have come this far."""
+        self.barrier("global")
+        with self.when(equal(self.item, 0)):
+            self._line(f"atomic_inc({self._report_field('finished_groups')});")
 
     def _store_vector(self, pointer: _Pointer, index: str, texts: Sequence[str]) -> None:
         count = str(len(texts)) if len(texts) > 1 else ""
@@ -166,8 +171,13 @@ class Kernel(Code):
         return f"{element} != 0" if part.dtype is BOOL else element
 
     def _failure(self, message: str) -> str:
-        status = self._base(self._memory.status, is_written=True)
-        return f"atomic_cmpxchg((global int *){status}, 0, {self._memory.statuses.status_of(message)});"
+        status = self._memory.statuses.status_of(message)
+        return f"atomic_cmpxchg({self._report_field('status')}, 0, {status});"
+
+    def _report_field(self, name: str) -> str:
+        """The address of a field of the `Report` that the host reads."""
+        report = self._base(self._memory.report, is_written=True)
+        return f"(global int *)({report} + {ffi.offsetof('Report', name)})"
 
     # Addresses
 
@@ -197,7 +207,8 @@ class Kernel(Code):
             self._bases[home] = name = self._name("m")
             address = f"{self._bases[pool, is_written]} + (size_t){distance} * {ALIGNMENT}"
             self._declarations.append(f"  {kind.removesuffix('restrict ')}{name} = {address};")
-            self.touched[home] = self._memory.byte_count(home)
+            if home is not self._memory.report:
+                self.touched[home] = self._memory.byte_count(home)
         return self._bases[home]
 
     def _parameter(self, kind: str, argument: Argument) -> str:

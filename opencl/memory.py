@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from litekiln.graph.integers import round_up
 from litekiln.graph.tensor import DType
@@ -11,24 +12,27 @@ from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.primitives import Computation
 from litekiln.kernels.passes.plan import Lifetime, Plan, place_in_arena
 from litekiln.kernels.status import StatusTable
-from litekiln.opencl.blueprint import Exchange, Pool
+from litekiln.opencl.blueprint import Copy, Exchange, Pool
+from litekiln.opencl.replay_h import ffi
 
 ALIGNMENT = 128  # a cache line, so that neighbouring work-items' loads make as few transactions as can be
 
 
-def _aligned(byte_count: int) -> int:
-    return round_up(byte_count, ALIGNMENT)
+class Place(NamedTuple):
+    pool: Pool
+    offset: int
 
 
 class Memory:
-    """`halved` are float32 buffers that are stored as float16."""
+    """The places of one program's buffers. `halved` are float32 buffers that are stored as float16."""
 
     def __init__(self, computation: Computation, plan: Plan, halved: set[Buffer]) -> None:
-        self.plan, self.halved = plan, halved
-        self.status = Buffer((), DType.INT32)
+        self.plan = plan
+        self.halved = halved
+        self.report = Buffer((ffi.sizeof("Report"),), DType.UINT8)
         self.statuses = StatusTable()
         self.arena_bytes = 0
-        self._places: dict[Buffer, tuple[Pool, int]] = {}
+        self._places: dict[Buffer, Place] = {}
         self.constants = ConstantPool(ALIGNMENT)
         self.exchange = self._place_tensors(computation)
 
@@ -36,26 +40,29 @@ class Memory:
         return home.byte_count // 2 if home in self.halved else home.byte_count
 
     def place_arena(self, lifetimes: Mapping[Buffer, Lifetime]) -> None:
-        sizes = {home: _aligned(self.byte_count(home)) for home in lifetimes}
+        sizes = {home: round_up(self.byte_count(home), ALIGNMENT) for home in lifetimes}
         offsets, self.arena_bytes = place_in_arena(sizes, lifetimes)
-        self._places.update((home, (Pool.ARENA, offset)) for home, offset in offsets.items())
+        self._places.update((home, Place(Pool.ARENA, offset)) for home, offset in offsets.items())
 
-    def locate(self, home: Buffer) -> tuple[Pool, int]:
+    def locate(self, home: Buffer) -> Place:
         """The pool that holds `home`, and its offset there. A constant is placed on first use."""
         if home.is_constant and home not in self._places:
-            return Pool.CONSTANTS, self.constants.offset_of(home)
+            return Place(Pool.CONSTANTS, self.constants.offset_of(home))
         return self._places[home]
 
     def _place_tensors(self, computation: Computation) -> Exchange:
-        positions, updated = self.plan.tensors, [target for target, _ in computation.updates]
-        inputs = sorted(computation.inputs, key=updated.__contains__)
-        outputs = [home for home, position in positions.items() if position >= len(inputs)]
-        end = 0
-        for home in (*inputs, self.status, *outputs):
-            self._places[home] = Pool.EXCHANGE, end
-            end += _aligned(home.byte_count)
-        copies_in, copies_out = (
-            [(positions[home], self._places[home][1], home.byte_count) for home in homes if home.size]
-            for homes in (inputs, updated + outputs)
-        )
-        return Exchange(copies_in, copies_out, self._places[self.status][1], end)
+        updated = [target for target, _ in computation.updates]
+        inputs = sorted(computation.inputs, key=lambda home: home in updated)
+        outputs = [home for home, position in self.plan.tensors.items() if position >= len(inputs)]
+        offsets, end = {}, 0
+        for home in (*inputs, self.report, *outputs):
+            offsets[home] = end
+            self._places[home] = Place(Pool.EXCHANGE, end)
+            end += round_up(home.byte_count, ALIGNMENT)
+
+        def copies(homes: list[Buffer]) -> list[Copy]:
+            return [
+                Copy(self.plan.tensors[home], offsets[home], home.byte_count) for home in homes if home.size
+            ]
+
+        return Exchange(copies(inputs), copies(updated + outputs), offsets[self.report], end)

@@ -17,7 +17,6 @@ from litekiln.kernels.ir.requantize import expand
 from litekiln.kernels.ir.traversal import at_indices, rewrite, walk
 from litekiln.kernels.passes.byte_tables import straighten_sums, tabulate
 from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, Pass
-from litekiln.kernels.passes.plan import Plan
 from litekiln.opencl.elementwise import Bid, ordered_rank
 from litekiln.opencl.stage import LOAD_COST, unravel
 
@@ -84,15 +83,3 @@ def _cheapest_form(value: Expr) -> Expr:
 
 
 PASSES: tuple[Pass, ...] = (*SIMPLIFY, *FUSE, _plain_arithmetic, _reshape_work)
-
-
-def activations(plan: Plan) -> set[Buffer]:
-    """The arena's buffers that float contractions read or write: those that float16 may hold, if allowed.
-
-    The rest are small, or are scales, sums and coordinates that need their precision.
-    """
-    floats = [step for step in plan.steps if isinstance(step, Contract) and step.accumulator.is_float]
-    operands = [buffer for step in floats for buffer in (step.input, step.output)]
-    return {
-        plan.home(buffer) for buffer in operands if buffer.dtype is DType.FLOAT32 and plan.is_private(buffer)
-    }

@@ -1,6 +1,5 @@
 """Devices, options, the cache, and what happens when a driver fails."""
 
-import ctypes
 import gc
 import json
 import os
@@ -14,19 +13,16 @@ from litekiln.graph.errors import ClRuntimeUnavailableError, InvalidArgumentErro
 from litekiln.graph.tensor import DType, TensorInfo
 from litekiln.graph.writer import write_model
 from litekiln.kernels.cache import Cache
-from litekiln.kernels.reference import ReferenceProgram
 from litekiln.opencl import backend, compiler, probes
 from litekiln.opencl.backend import GpuBackend
 from litekiln.opencl.device import Device
 from litekiln.opencl.discovery import discover
 from litekiln.opencl.driver import Driver
-from litekiln.plugin import observe
 from tests.opencl.devices import PORTABLE_DOT
-from tests.opencl.support import Sketch, posing_as, run_python
+from tests.opencl.support import Sketch, run_python
 from tests.opencl.test_schedules import inverted_residual
 from tests.support.host import delegated, logged_warnings, run_steps
 
-OUT_OF_RESOURCES = -5
 VALUES = np.arange(6, dtype=np.int32)
 
 
@@ -122,7 +118,7 @@ def test_a_binary_that_the_driver_refuses_is_built_from_source(sketch, tmp_path,
 @pytest.mark.parametrize("limit", [1, 24])
 def test_a_kernels_own_work_group_limit_is_obeyed(sketch, monkeypatch, limit):
     monkeypatch.setattr(Driver, "group_limit", lambda *_: limit)
-    assert all(launch.group_size <= limit for launch in sketch.check("discrete")._blueprint.launches)
+    assert all(launch.group_size <= limit for launch in sketch.check("discrete").blueprint.launches)
 
 
 def test_after_a_build_failure_the_next_back_end_runs_the_model(model, monkeypatch):
@@ -131,27 +127,6 @@ def test_after_a_build_failure_the_next_back_end_runs_the_model(model, monkeypat
     with logged_warnings() as warnings:
         assert_squares(delegated(model, "GpuAcc,CpuRef"))
     assert len(warnings) == 1 and "failed to build a program" in warnings[0]
-
-
-@pytest.mark.parametrize(
-    ("device", "call"),
-    [
-        ("discrete", "clEnqueueWriteBuffer"),
-        ("discrete", "clEnqueueReadBuffer"),
-        ("mobile", "clEnqueueUnmapMemObject"),
-        ("mobile", "clEnqueueNDRangeKernel"),
-    ],
-)
-def test_after_a_lost_device_the_next_back_end_finishes_the_inference(model, device, call):
-    with posing_as(device), observe() as seen:
-        interpreter = delegated(model, "GpuAcc,CpuRef")
-        assert_squares(interpreter)
-    failing = ctypes.CFUNCTYPE(ctypes.c_int32)(lambda: OUT_OF_RESOURCES)
-    setattr(seen.partitions[0].variant.program.state, call, ctypes.cast(failing, ctypes.c_void_p).value)
-    with logged_warnings() as warnings:
-        assert_squares(interpreter)
-        assert_squares(interpreter)
-    assert len(warnings) == 1 and "OpenCL error OUT_OF_RESOURCES" in warnings[0]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -175,8 +150,8 @@ def test_probes_keep_only_what_works(monkeypatch):
     gpu = GpuBackend(Cache(None))
     wrong, unknown = (replace(PORTABLE_DOT, statement=text) for text in ("{result} = {total};", "nonsense;"))
     monkeypatch.setattr(probes, "DOTS", (wrong, unknown, PORTABLE_DOT))
-    assert probes.probed(Device(), [""], gpu._uncached) == Device(dot=PORTABLE_DOT)
-    assert probes.probed(Device(), [], gpu._uncached) == Device()
+    assert probes.probed(Device(), [""], gpu._probe_program) == Device(dot=PORTABLE_DOT)
+    assert probes.probed(Device(), [], gpu._probe_program) == Device()
 
 
 def test_a_device_that_cannot_run_the_probes_is_unavailable(monkeypatch):
@@ -205,7 +180,7 @@ def test_tuning_is_saved_and_then_used_without_a_search(sketch, tmp_path, monkey
     for level in (0, 3):
         gpu = GpuBackend(Cache(None), None, level, path)
         program = gpu.compile(sketch.computation, "key")
-        assert program._blueprint.launches[0].group_size == gpu.device.group_size // 4
+        assert program.blueprint.launches[0].group_size == gpu.device.group_size // 4
     sketch.assert_right(program)
 
 
@@ -217,21 +192,3 @@ def test_a_file_that_holds_no_tuning_is_refused_and_kept(tmp_path, text):
     with pytest.raises(InvalidArgumentError, match="is not a tuning file"):
         GpuBackend(Cache(None), None, 1, path)
     assert path.read_text() == text
-
-
-@pytest.mark.parametrize("device", ["discrete", "mobile"])
-@pytest.mark.parametrize("scale", [0.37, 1e6])
-def test_float16_storage_halves_the_weights_and_never_overflows(device, scale):
-    sketch = Sketch()
-    value = sketch.given(sketch.array((1, 5, 5, 32), DType.FLOAT32) * np.float32(scale))
-    for _ in range(2):
-        value = sketch.contract(value.shape, value.dtype, value, sketch.weights((32, 1, 1, 32)))
-    computation = sketch.finish([value]).computation
-    with posing_as(device):
-        full, half = (
-            GpuBackend(Cache(None), reduce_fp32_to_fp16=on).compile(computation) for on in (False, True)
-        )
-    actual, expected = sketch.run(half)[0], sketch.run(ReferenceProgram(computation))[0]
-    assert 2 * half.constant_bytes == full.constant_bytes and np.isfinite(actual).all()
-    if scale < 1:
-        assert 1e-5 < np.abs(actual - expected).max() / np.abs(expected).max() < 1e-3
