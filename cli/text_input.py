@@ -12,6 +12,8 @@ from litekiln.graph.errors import InvalidArgumentError
 from litekiln.graph.tensor import Array
 
 _FIELD = re.compile(r"""[^\s,;|\[\]"']+""")
+_COMMENT = re.compile(r"#(?!DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!).*")  # those are a spreadsheet's errors
+_EMPTY_CELL = re.compile(r"^\s*[,;]\s*[-\d]|\d\s*[,;]\s*[,;]")
 _SPELLINGS = str.maketrans({"\N{MINUS SIGN}": "-", "\ufeff": None})  # joined files have a BOM at each joint
 _LONGEST_QUOTE = 40
 
@@ -23,19 +25,27 @@ def decode_text(content: bytes) -> str:
 
 def parse_numbers(text: str, path: Path, count: int) -> Array:
     """Blanks, commas, semicolons and brackets separate them. Comments and titles above them are skipped."""
-    lines = [line.partition("#")[0] for line in text.translate(_SPELLINGS).splitlines()]
+    lines = [_COMMENT.sub("", line) for line in text.translate(_SPELLINGS).splitlines()]
     values, last_title = _scan(_with_decimal_points(lines), path)
     if len(values) != count:
-        message = f"{path} has {len(values)} numbers, but the input takes {count}"
-        if len(values) > count and any("," in line for line in lines):
-            message += "; a comma separates numbers, so write decimals with a point"
-        if len(values) < count and last_title:
-            message += f"; {last_title}"
-        raise InvalidArgumentError(message)
+        hint = _why_too_many(lines) if len(values) > count else _why_too_few(lines, last_title)
+        raise InvalidArgumentError(f"{path} has {len(values)} numbers, but the input takes {count}{hint}")
     array = np.array(values)
     if array.dtype == object:
         raise InvalidArgumentError(f"{path} has a whole number of more than 64 bits")
     return array
+
+
+def _why_too_many(lines: list[str]) -> str:
+    has_commas = any("," in line for line in lines)
+    return "; a comma separates numbers, so write decimals with a point" if has_commas else ""
+
+
+def _why_too_few(lines: list[str], last_title: str | None) -> str:
+    for line_number, line in enumerate(lines, 1):
+        if _EMPTY_CELL.search(line):
+            return f"; line {line_number} has an empty cell"
+    return f"; {last_title}" if last_title else ""
 
 
 def _with_decimal_points(lines: list[str]) -> list[str]:

@@ -61,6 +61,8 @@ def test_text_reads_the_same_however_it_was_saved(run, text):
         (b"", "has 0 numbers, but the input takes 2"),
         (b"1,5 2,5", "has 4 numbers, but the input takes 2; a comma separates numbers"),
         (b"1\nN/A\n2", "line 2: 'N/A' is not a number"),
+        (b"1,#DIV/0!", "line 1: '#DIV/0!' is not a number"),
+        (b"a,b\n,2", "has 1 numbers, but the input takes 2; line 2 has an empty cell"),
         (b"1 2x", "line 1: '2x' is not a number"),
         (b"\x7fELF\0\x01", "cannot read x.txt as text, an image, audio or a NumPy file"),
         (b"1 200", "int8 cannot hold 200; if the values are real ones, add --quantize-input"),
