@@ -39,8 +39,22 @@ from litekiln.plugin import observe
 Infer = Callable[[Sequence[Array]], list[Array]]
 
 PLANNED_DEVICES = {
-    "large": Device(ARCHITECTURES["nvidia"], 132, 1024, 32_768, has_fast_local_memory=True, dot=DOTS[0]),
-    "small": Device(ARCHITECTURES["arm"], 4, 256, 32_768, shares_host_memory=True, dot=DOTS[1]),
+    "large": Device(
+        ARCHITECTURES["nvidia"],
+        cores=132,
+        largest_group=1024,
+        local_bytes=32_768,
+        has_fast_local_memory=True,
+        dot=DOTS[0],
+    ),
+    "small": Device(
+        ARCHITECTURES["arm"],
+        cores=4,
+        largest_group=256,
+        local_bytes=32_768,
+        shares_host_memory=True,
+        dot=DOTS[1],
+    ),
 }
 
 
@@ -84,7 +98,7 @@ def interpreted(interpreter: Any) -> Infer:
 
 
 def with_litert(path: Path, like: Sequence[Array]) -> tuple[Infer, bool]:
-    """And whether all of it is on the GPU. What LiteRT's accelerator declines runs on the CPU."""
+    """The model under LiteRT's GPU accelerator, and whether that took all of it. The rest is on the CPU."""
     accelerators = HardwareAccelerator.GPU | HardwareAccelerator.CPU
     options = Options(accelerators, gpu_options=GpuOptions(enforce_f32=True))
     model: Any = CompiledModel.from_file(str(path), options=options)
@@ -108,7 +122,7 @@ def median_milliseconds(sides: Sequence[Infer], feed: Sequence[Array], runs: int
 
 
 def largest_difference(actual: Sequence[Array], expected: Sequence[Array]) -> float:
-    """As a share of each output's range."""
+    """The largest difference in any output, as a share of that output's range."""
     pairs = zip(actual, (array.ravel().astype(float) for array in expected), strict=True)
     return max(float(np.abs(got.ravel() - wanted).max() / (np.ptp(wanted) or 1)) for got, wanted in pairs)
 

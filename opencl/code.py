@@ -23,7 +23,7 @@ from litekiln.kernels.ir.expression import (
 )
 from litekiln.kernels.ir.operations import Op
 from litekiln.opencl.device import Device
-from litekiln.opencl.printer import literal, spell, value_type
+from litekiln.opencl.printer import literal, operation_text, value_type
 from litekiln.opencl.soft_float import emulate, is_emulated
 
 
@@ -34,7 +34,7 @@ def named(name: str, dtype: DType = INT32, bounds: Bounds | None = None) -> Expr
 
 @dataclass(frozen=True)
 class Variable:
-    """It changes, so it is no expression; `Code.read` gives its present value."""
+    """A value that changes, and so is no expression. `Code.read` gives its present value."""
 
     name: str
     dtype: DType
@@ -69,18 +69,18 @@ class Code(ABC):
         return self.texts([root])[0]
 
     def let(self, value: Expr, bounds: Bounds) -> Expr:
-        """An opaque copy, which the caller knows to be within `bounds` wherever it is used."""
+        """An opaque copy of `value`, which the caller knows to be within `bounds` wherever it is used."""
         if value.dtype is INT32 and bounds[0] == bounds[1]:
             return as_index(bounds[0])
         return named(self.text(value), value.dtype, bounds)
 
     def computed(self, roots: Sequence[Expr]) -> list[Expr]:
-        """Opaque copies, so that many statements can share one batch of loads."""
+        """Opaque copies of `roots`, so that many statements can share one batch of loads."""
         pairs = zip(roots, self.texts(roots), strict=True)
         return [root if root.is_constant else named(text, root.dtype, root.bounds) for root, text in pairs]
 
     def dot(self, left: Expr, right: Expr, total: Expr) -> Expr:
-        """`total` plus the four products of the words' signed bytes."""
+        """`total` plus the four products of the signed bytes of two 32-bit words."""
         assert self.device.dot
         names = dict(zip(("left", "right", "total"), self.texts([left, right, total]), strict=True))
         result = self._name("v")
@@ -104,7 +104,7 @@ class Code(ABC):
 
     @contextmanager
     def block(self, head: str = "") -> Iterator[None]:
-        """What is computed inside is forgotten at its end, so a later load sees later stores."""
+        """A scope. What is computed inside is forgotten at its end, so a later load sees later stores."""
         self._line(f"{head} {{".lstrip())
         outer = self._known, self._known_texts
         self._known, self._known_texts = dict(self._known), dict(self._known_texts)
@@ -121,14 +121,15 @@ class Code(ABC):
             yield
 
     @contextmanager
-    def loop(self, stop: int, start: Expr | int = 0, step: int = 1) -> Iterator[Expr]:
+    def loop(self, stop: int, start: Expr | int = 0, stride: int = 1) -> Iterator[Expr]:
+        """Run the block for each index of range(start, stop, stride)."""
         first = as_index(start)
-        if first.bounds[1] < stop <= step:
+        if first.bounds[1] < stop <= stride:
             with self.block():
                 yield first
             return
         name = self._name("i")
-        with self.block(f"for (uint {name} = {self.text(first)}; {name} < {stop}; {name} += {step})"):
+        with self.block(f"for (uint {name} = {self.text(first)}; {name} < {stop}; {name} += {stride})"):
             yield named(self._constant("int", name), INT32, (0, max(stop - 1, 0)))
 
     def barrier(self, *spaces: str) -> None:
@@ -152,7 +153,7 @@ class Code(ABC):
         return name
 
     def _shared(self, type_name: str, text: str) -> str:
-        """Like `_constant`, but the same text is computed only once in a scope."""
+        """The name of a constant that holds `text`, which is computed only once in a scope."""
         if text not in self._known_texts:
             self._known_texts[text] = self._constant(type_name, text)
         return self._known_texts[text]
@@ -176,17 +177,19 @@ class Code(ABC):
             return self.text(emulate(part, list(map(_emulation_operand, part.args, operands))))
         must_round = part.op is Op.MULTIPLY and part.dtype.is_float
         qualifier = "volatile" if must_round and not self.device.obeys_contraction_pragma else "const"
-        return self._constant(self._type(part.dtype), spell(part, operands, self.device), qualifier)
+        return self._constant(self._type(part.dtype), operation_text(part, operands, self.device), qualifier)
 
     @abstractmethod
     def _plan_loads(self, roots: Sequence[Expr]) -> None:
         """Decide how each load of these expressions reaches memory."""
 
     @abstractmethod
-    def _load_index(self, part: Expr) -> Expr: ...
+    def _load_index(self, part: Expr) -> Expr:
+        """The index that must be computed before a load."""
 
     @abstractmethod
-    def _load(self, part: Expr, index: str) -> str: ...
+    def _load(self, part: Expr, index: str) -> str:
+        """The text of a load, given the name of its index."""
 
     @abstractmethod
     def _failure(self, message: str) -> str:

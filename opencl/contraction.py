@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import Array, DType
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import (
@@ -29,29 +32,36 @@ from litekiln.kernels.ir.expression import (
 )
 from litekiln.kernels.ir.indexing import Indices, is_inside, load_padded
 from litekiln.kernels.ir.primitives import Contract, Window
+from litekiln.opencl import costs
 from litekiln.opencl.code import Variable
+from litekiln.opencl.costs import expression_cost
 from litekiln.opencl.device import Device
 from litekiln.opencl.halves import halved_weights
 from litekiln.opencl.kernel import VECTOR_BYTES, Kernel
 from litekiln.opencl.stage import (
-    INDEX_COST,
-    LOAD_COST,
     Point,
     Stage,
     Task,
     Tiling,
     epilogue_at,
-    expression_cost,
     splits,
     store_points,
     tile_points,
 )
 
-MOST_UNROLLED_PRODUCTS = 200
-WEIGHT_BYTE_COST = 1.5  # in instructions: unlike the input, each work-item reads weights of its own
+TILE_HEIGHTS = (1, 2, 4, 8)  # in pixels
+NARROW_TILE, WIDE_TILE = 4, 8  # in channels
+BLOCK_CHANNELS = 4  # one vector load of floats
+MOST_UNROLLED_PRODUCTS = 200  # bounds a kernel's size; a 3x3 window on 4 channels of 4 outputs fits
+WORD_BYTES = 4  # a *word* is an int32 that holds the four bytes of one dot product
 _EVERY_BYTE = 0x01010101
 
-Tap = tuple[Expr, Expr]
+
+class Tap(NamedTuple):
+    """A position in the window."""
+
+    row: Expr
+    column: Expr
 
 
 def _add_product(value: Expr, weight: Expr, total: Expr) -> Expr:
@@ -59,7 +69,10 @@ def _add_product(value: Expr, weight: Expr, total: Expr) -> Expr:
 
 
 class ContractStage(Stage):
-    """A *block* is the run of input channels that a work-item multiplies in one trip of its loop."""
+    """A contraction by plain multiplications.
+
+    A *block* is the run of input channels that a work-item multiplies in one trip of its loop.
+    """
 
     step: Contract
 
@@ -67,42 +80,64 @@ class ContractStage(Stage):
         super().__init__(step, step.output.shape[:3])
         self.accumulator = step.accumulator
         self._halves_weights = halves_weights
-        self._outputs, self._depth = step.output.shape[3], step.weights.shape[4]
+        self._outputs = step.output.shape[3]  # channels
+        self._depth = step.weights.shape[4]  # input channels of each group
         self._block = self._block_length()
-        self._blocks = -(-self._depth // self._block)
+        self._blocks = ceil_divide(self._depth, self._block)
         self._packed: dict[Tiling, Buffer] = {}
 
     def _block_length(self) -> int:
-        return min(self._depth, 4)
+        return min(self._depth, BLOCK_CHANNELS)
 
     @cached_property
     def tilings(self) -> list[Tiling]:
-        pixels = math.prod(self.unit_shape[1:])
-        has_one_matrix = self.step.weights.shape[0] == 1
-        heights = [h for h in (1, 2, 4, 8) if h <= self.units and (has_one_matrix or pixels % h == 0)]
-        widths = {1, min(self._outputs, 4), *([8] if self._outputs % 8 == 0 else [])}
-        shapes = itertools.product(heights, sorted(widths), splits(self._blocks))
-        epilogues = {width: expression_cost(self.step.epilogue, width) + LOAD_COST for width in widths}
+        widths = self._widths()
+        epilogues = {width: expression_cost(self.step.epilogue, width) + costs.LOAD for width in widths}
+        shapes = itertools.product(self._heights(), widths, splits(self._blocks))
         return [self._tiling(height, width, split, epilogues[width]) for height, width, split in shapes]
 
+    def _heights(self) -> list[int]:
+        """The tile heights to try. Where each image has weights of its own, no tile may span two."""
+        heights = [height for height in TILE_HEIGHTS if height <= self.units]
+        if self.step.weights.shape[0] == 1:
+            return heights
+        pixels = math.prod(self.unit_shape[1:])
+        return [height for height in heights if pixels % height == 0]
+
+    def _widths(self) -> list[int]:
+        widths = {1, min(self._outputs, NARROW_TILE)}
+        if self._outputs % WIDE_TILE == 0:
+            widths.add(WIDE_TILE)
+        return sorted(widths)
+
     def _tiling(self, height: int, width: int, split: int, epilogue_cost: float) -> Tiling:
-        trips = math.prod(self.step.taps) * -(-self._blocks // split)
-        cost = INDEX_COST + height * epilogue_cost + trips * self._trip_cost(height, width)
-        waits = trips // math.prod(self._unrolled_taps(height, width))
-        totals, columns = self._totals(height, width), -(-self._outputs // width)
-        return Tiling(height, cost, waits, split, totals, width, columns, has_adjacent_parts=True)
+        trips = math.prod(self.step.taps) * ceil_divide(self._blocks, split)
+        return Tiling(
+            height=height,
+            cost=costs.TILE_INDEX + height * epilogue_cost + trips * self._trip_cost(height, width),
+            waits=trips // math.prod(self._unrolled_taps(height, width)),
+            split=split,
+            totals=self._totals(height, width),
+            width=width,
+            columns=ceil_divide(self._outputs, width),
+            has_adjacent_parts=True,
+        )
 
     def _totals(self, height: int, width: int) -> int:
         return height * width
 
     def _trip_cost(self, height: int, width: int) -> float:
-        step, inputs = self.step, height * self._block * (width if self.step.groups == self._outputs else 1)
-        unpacking = 0 if step.input.dtype.is_float else 2 * (inputs + width * self._block)
-        return height * width * self._block + unpacking + self._load_cost(height, width)
+        is_depthwise = self.step.groups == self._outputs
+        input_count = height * self._block * (width if is_depthwise else 1)
+        weight_count = width * self._block
+        unpacking = 0 if self.step.input.dtype.is_float else costs.UNPACK * (input_count + weight_count)
+        return height * weight_count + unpacking + self._load_cost(height, width)
 
     def _load_cost(self, height: int, width: int) -> float:
-        weight_bytes = max(width * self._block * self.step.weights.dtype.size, VECTOR_BYTES // 2)
-        return height * LOAD_COST * (1 if self._is_pointwise else 1.5) + weight_bytes * WEIGHT_BYTE_COST
+        input_load = costs.LOAD if self._is_pointwise else costs.WINDOW_LOAD
+        weight_bytes = width * self._block * self.step.weights.dtype.size
+        charged_bytes = max(weight_bytes, VECTOR_BYTES // 2)  # a narrower load is no cheaper
+        return height * input_load + charged_bytes * costs.WEIGHT_BYTE
 
     @cached_property
     def _is_pointwise(self) -> bool:
@@ -128,26 +163,30 @@ class ContractStage(Stage):
             kernel.assign(totals, sums)
 
     def _unrolled_taps(self, height: int, width: int) -> tuple[int, int]:
-        """Unrolled along a row, neighbouring pixels' windows share their loads."""
-        (rows, columns), products = self.step.taps, height * width * self._block
-        if products * columns > MOST_UNROLLED_PRODUCTS:
+        """How many rows and columns of the window are unrolled. Along a row, neighbours share loads."""
+        rows, columns = self.step.taps
+        products_per_row = height * width * self._block * columns
+        if products_per_row > MOST_UNROLLED_PRODUCTS:
             return 1, 1
-        return (rows if products * columns * rows <= MOST_UNROLLED_PRODUCTS else 1), columns
+        if products_per_row * rows > MOST_UNROLLED_PRODUCTS:
+            return 1, columns
+        return rows, columns
 
     @contextmanager
     def _tap_loops(self, kernel: Kernel, tiling: Tiling) -> Iterator[list[Tap]]:
-        unrolled = self._unrolled_taps(tiling.height, tiling.width)
-        with ExitStack() as loops:
-            row, column = (
-                loops.enter_context(kernel.loop(extent // count))
-                for extent, count in zip(self.step.taps, unrolled, strict=True)
-            )
-            yield [(row + i, column + j) for i, j in itertools.product(*map(range, unrolled))]
+        """Loop over the window, giving the taps that one trip handles."""
+        rows, columns = self.step.taps
+        unrolled_rows, unrolled_columns = self._unrolled_taps(tiling.height, tiling.width)
+        with kernel.loop(rows // unrolled_rows) as row, kernel.loop(columns // unrolled_columns) as column:
+            offsets = itertools.product(range(unrolled_rows), range(unrolled_columns))
+            yield [Tap(row + down, column + across) for down, across in offsets]
 
     def _add_products(
         self, kernel: Kernel, task: Task, pixels: Sequence[Indices], tap: Tap, block: Expr, sums: list[Expr]
     ) -> list[Expr]:
-        step, groups = self.step, self._groups(task)
+        """`sums`, a row of channels for each pixel, with the products of one tap and block added."""
+        step = self.step
+        groups = self._groups(task)
         weights = kernel.computed(
             [self._centred(value, step.weight_zero) for value in self._weights(task, pixels, tap, block)]
         )
@@ -189,18 +228,22 @@ class ContractStage(Stage):
 
     def _groups(self, task: Task) -> list[Expr]:
         """The group of each of the tile's channels."""
-        width, each = task.tiling.width, self._outputs // self.step.groups
-        if each % width == 0:
-            return [task.column // (each // width)] * width
-        return [minimum(channel, self._outputs - 1) // each for channel in self._channels(task)]
+        width = task.tiling.width
+        group_outputs = self._outputs // self.step.groups
+        if group_outputs % width == 0:
+            return [task.column // (group_outputs // width)] * width
+        return [minimum(channel, self._outputs - 1) // group_outputs for channel in self._channels(task)]
 
     def _place(self, pixel: Indices, tap: Tap) -> Indices:
+        """The input pixel that an output pixel reads at `tap`."""
+        image, y, x = pixel
         window = self.step.window
-        return pixel[0], window.position(0, pixel[1], tap[0]), window.position(1, pixel[2], tap[1])
+        return image, window.position(0, y, tap.row), window.position(1, x, tap.column)
 
     def _inputs(self, pixel: Indices, tap: Tap, group: Expr, block: Expr) -> list[Expr]:
-        """One block, which holds the zero point wherever the input has nothing."""
-        source, place = self.step.input, self._place(pixel, tap)
+        """One block of the input, which holds the zero point wherever the input has nothing."""
+        source = self.step.input
+        place = self._place(pixel, tap)
         return [
             select(
                 is_inside(place, source.shape[:3]) & (channel < self._depth),
@@ -211,8 +254,9 @@ class ContractStage(Stage):
         ]
 
     def _weights(self, task: Task, pixels: Sequence[Indices], tap: Tap, block: Expr) -> list[Expr]:
-        """One block for each of the tile's channels, end to end."""
-        weights, batch = self.step.weights, pixels[0][0]
+        """One block of weights for each of the tile's channels, end to end."""
+        weights = self.step.weights
+        batch, _, _ = pixels[0]
         if not weights.is_constant:
             depths = [block * self._block + lane for lane in range(self._block)]
             return [
@@ -222,13 +266,16 @@ class ContractStage(Stage):
         tiling = task.tiling
         if tiling not in self._packed:
             self._packed[tiling] = Buffer.constant(self._pack(tiling.width, tiling.split))
-        packed, trip = self._packed[tiling], block // tiling.split
+        packed = self._packed[tiling]
+        trip = block // tiling.split
+        *_, pieces, _columns, _parts, lanes = packed.shape
         return [
             load(packed, (batch, *tap, trip, piece, task.column, task.part, lane))
-            for piece, lane in itertools.product(range(packed.shape[4]), range(packed.shape[-1]))
+            for piece, lane in itertools.product(range(pieces), range(lanes))
         ]
 
     def _padded_weights(self, width: int) -> Array:
+        """The weights, filled out to whole tiles and blocks with their zero point."""
         weights = self.step.weights.value
         padding = [(0, 0), (0, -self._outputs % width), (0, 0), (0, 0), (0, -self._depth % self._block)]
         return np.pad(weights, padding, constant_values=self.step.weight_zero)
@@ -238,15 +285,29 @@ class ContractStage(Stage):
         return halved_weights(weights) if self._halves_weights else weights
 
     def _pack(self, width: int, split: int) -> Array:
-        """[batch, row, column, trip, piece, the tile's column, part, lane]. A piece is one vector load."""
+        """The weights in the order that they are read: [batch, row, column, trip, piece, tile, part, lane].
+
+        A piece is one vector load. Neighbouring work-items take neighbouring parts, and then tiles.
+        """
         weights = self._stored_weights(width)
-        batch, outputs, *taps, _ = weights.shape
-        blocked = weights.reshape(batch, outputs // width, width, *taps, self._blocks, -1)
-        blocked = np.pad(blocked, [*[(0, 0)] * 5, (0, -self._blocks % split), (0, 0)])
+        batch, outputs, rows, columns, _ = weights.shape
+        tiles = outputs // width
+        trips = ceil_divide(self._blocks, split)
+        # [batch, tile, channel, row, column, block, element]
+        blocked = weights.reshape(batch, tiles, width, rows, columns, self._blocks, -1)
+        padding = [(0, 0)] * blocked.ndim
+        padding[-2] = (0, trips * split - self._blocks)
+        blocked = np.pad(blocked, padding)
+        # [batch, row, column, block, tile, channel, element]
+        by_tap = blocked.transpose(0, 3, 4, 5, 1, 2, 6)
         lanes = math.gcd(width * blocked.shape[-1], VECTOR_BYTES // weights.itemsize)
-        trips = (batch, *taps, blocked.shape[5] // split, split, outputs // width, -1, lanes)
-        tiles = blocked.transpose(0, 3, 4, 5, 1, 2, 6).reshape(trips)
-        return np.ascontiguousarray(tiles.swapaxes(4, 6))
+        # [batch, row, column, trip, part, tile, piece, lane]
+        in_pieces = by_tap.reshape(batch, rows, columns, trips, split, tiles, -1, lanes)
+        return np.ascontiguousarray(in_pieces.swapaxes(4, 6))
+
+
+def _shift_to_signed(dtype: DType) -> int:
+    return 128 if dtype is DType.UINT8 else 0
 
 
 class DotStage(ContractStage):
@@ -259,9 +320,8 @@ class DotStage(ContractStage):
 
     def __init__(self, step: Contract) -> None:
         super().__init__(step)
-        self._input_shift, self._weight_shift = (
-            128 * (buffer.dtype is DType.UINT8) for buffer in (step.input, step.weights)
-        )
+        self._input_shift = _shift_to_signed(step.input.dtype)
+        self._weight_shift = _shift_to_signed(step.weights.dtype)
         self._weight_zero = step.weight_zero - self._weight_shift
 
     @staticmethod
@@ -271,14 +331,16 @@ class DotStage(ContractStage):
         return device.dot is not None and is_bytes and is_dense and step.weights.is_constant
 
     def _block_length(self) -> int:
-        return max(math.gcd(self._depth, VECTOR_BYTES), 4)
+        return max(math.gcd(self._depth, VECTOR_BYTES), WORD_BYTES)
 
     def _totals(self, height: int, width: int) -> int:
-        return height * (width + bool(self._weight_zero))
+        input_sums = 1 if self._weight_zero else 0
+        return height * (width + input_sums)
 
     def _trip_cost(self, height: int, width: int) -> float:
-        gathering = height * self._block * LOAD_COST if self._depth % 4 else 0
-        return self._totals(height, width) * self._block / 2 + gathering + self._load_cost(height, width)
+        dots = self._totals(height, width) * self._block // WORD_BYTES
+        gathering = height * self._block * costs.LOAD if self._depth % WORD_BYTES else 0
+        return dots * costs.DOT + gathering + self._load_cost(height, width)
 
     def _stored_weights(self, width: int) -> Array:
         signed = self._padded_weights(width).astype(np.int16) - self._weight_shift
@@ -287,38 +349,50 @@ class DotStage(ContractStage):
     def _add_products(
         self, kernel: Kernel, task: Task, pixels: Sequence[Indices], tap: Tap, block: Expr, sums: list[Expr]
     ) -> list[Expr]:
-        length, weights = self._block // 4, kernel.computed(self._weights(task, pixels, tap, block))
-        weights += [constant(_EVERY_BYTE, INT32)] * length * bool(self._weight_zero)
-        remaining, results = iter(sums), []
+        length = self._block // WORD_BYTES
+        words = kernel.computed(self._weights(task, pixels, tap, block))
+        channels = [words[first : first + length] for first in range(0, len(words), length)]
+        if self._weight_zero:  # a channel of ones gives the sum of the inputs
+            channels.append([constant(_EVERY_BYTE, INT32)] * length)
+        remaining = iter(sums)
+        results = []
         for pixel in pixels:
-            words = self._words(kernel, pixel, tap, block)
-            words = kernel.computed([word ^ (self._input_shift * _EVERY_BYTE) for word in words])
-            for first in range(0, len(weights), length):
+            stored = self._input_words(kernel, pixel, tap, block)
+            inputs = kernel.computed([word ^ (self._input_shift * _EVERY_BYTE) for word in stored])
+            for weights in channels:
                 total = next(remaining)
-                for word, weight in zip(words, weights[first:], strict=False):
+                for word, weight in zip(inputs, weights, strict=True):
                     total = kernel.dot(word, weight, total)
                 results.append(total)
         return results
 
-    def _words(self, kernel: Kernel, pixel: Indices, tap: Tap, block: Expr) -> list[Expr]:
-        source, length = self.step.input, self._block // 4
-        if self._depth % 4:
+    def _input_words(self, kernel: Kernel, pixel: Indices, tap: Tap, block: Expr) -> list[Expr]:
+        """One block of the input, as words. Where pixels are not whole words, it is gathered by the byte."""
+        if self._depth % WORD_BYTES:
             values = self._inputs(pixel, tap, as_index(0), block)
-            return [reduce(Expr.__or__, [(value & 255) << 8 * lane for lane, value in enumerate(values)])]
-        words = kernel.alias(source, (*source.shape[:3], self._depth // 4), INT32)
-        place, fill = self._place(pixel, tap), (self.step.input_zero & 255) * _EVERY_BYTE
+            shifted = [(value & 0xFF) << (8 * lane) for lane, value in enumerate(values)]
+            return [reduce(operator.or_, shifted)]
+        source = self.step.input
+        words = kernel.alias(source, (*source.shape[:3], self._depth // WORD_BYTES), INT32)
+        place = self._place(pixel, tap)
+        fill = (self.step.input_zero & 0xFF) * _EVERY_BYTE
+        length = self._block // WORD_BYTES
         return [load_padded(words, (*place, block * length + lane), fill) for lane in range(length)]
 
     def finish(self, kernel: Kernel, task: Task, totals: Sequence[Expr]) -> None:
-        step, width = self.step, task.tiling.width
-        weight_sums = (self._padded_weights(width).astype(np.int64) - step.weight_zero).sum((2, 3, 4))
-        offsets = Buffer.constant((weight_sums * (self._input_shift - step.input_zero)).astype(np.int32))
-        batch, each = tile_points(task, self.unit_shape)[0].indices[0], self._totals(1, width)
-        corrected = [
-            totals[first + lane]
-            - totals[first + each - 1] * self._weight_zero
-            + load(offsets, (batch, channel))
-            for first in range(0, len(totals), each)
-            for lane, channel in enumerate(self._channels(task))
-        ]
+        offsets = self._input_zero_offsets(task.tiling.width)
+        batch, _, _ = tile_points(task, self.unit_shape)[0].indices
+        totals_per_pixel = self._totals(1, task.tiling.width)
+        corrected = []
+        for first in range(0, len(totals), totals_per_pixel):
+            pixel_totals = totals[first : first + totals_per_pixel]
+            weight_zero_term = pixel_totals[-1] * self._weight_zero
+            for total, channel in zip(pixel_totals, self._channels(task), strict=False):
+                corrected.append(total - weight_zero_term + load(offsets, (batch, channel)))
         super().finish(kernel, task, kernel.computed(corrected))
+
+    def _input_zero_offsets(self, width: int) -> Buffer:
+        """The term -X sum(w - W), for each image's weights and each channel."""
+        centred = self._padded_weights(width).astype(np.int64) - self.step.weight_zero
+        input_zero = self.step.input_zero - self._input_shift
+        return Buffer.constant((-input_zero * centred.sum(axis=(2, 3, 4))).astype(np.int32))

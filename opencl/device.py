@@ -10,8 +10,8 @@ class Dot:
     """An instruction that adds four products of signed bytes to an int32."""
 
     name: str
-    requires: str  # an extension that hints at it; a probe has the last word
-    statement: str  # of {result}, the words {left} and {right}, and {total}
+    requires: str  # an extension that hints at it; a probe decides
+    statement: str  # sets {result} from the 32-bit words {left} and {right}, and from {total}
     is_enabled_by_pragma: bool = False
 
 
@@ -44,32 +44,42 @@ DOTS = (
 
 @dataclass(frozen=True)
 class Architecture:
-    """The cost model's picture of a core. The figures are rough: they only rank schedules."""
+    """The cost model's picture of a core. The figures are estimates, and none was measured on a GPU."""
 
     lanes: int  # instructions that a core issues in a cycle, over all its work-items
     resident_items: int  # work-items that a core keeps in flight
     group_size: int  # the largest that is worth using
     largest_tile: int  # totals that a work-item keeps in registers
-    launch_cycles: int
+    launch_cycles: int  # what one more launch costs
     units_per_core: int = 1  # Intel counts each execution unit as a compute unit
     flush_interval: int = 0  # launches between flushes, for drivers that start nothing until then
 
 
-# By a word of the vendor's name.
+# By a part of the vendor's name.
 ARCHITECTURES = {
-    "nvidia": Architecture(128, 1024, 256, 32, 6_000),
-    "advanced micro devices": Architecture(64, 1024, 256, 16, 8_000),
-    "intel": Architecture(64, 512, 128, 16, 10_000, units_per_core=8),
-    "qualcomm": Architecture(128, 1024, 128, 16, 12_000),
-    "arm": Architecture(32, 512, 128, 16, 16_000, flush_interval=24),
+    "nvidia": Architecture(
+        lanes=128, resident_items=1024, group_size=256, largest_tile=32, launch_cycles=6_000
+    ),
+    "advanced micro devices": Architecture(
+        lanes=64, resident_items=1024, group_size=256, largest_tile=16, launch_cycles=8_000
+    ),
+    "intel": Architecture(
+        lanes=64, resident_items=512, group_size=128, largest_tile=16, launch_cycles=10_000, units_per_core=8
+    ),
+    "qualcomm": Architecture(
+        lanes=128, resident_items=1024, group_size=128, largest_tile=16, launch_cycles=12_000
+    ),
+    "arm": Architecture(
+        lanes=32, resident_items=512, group_size=128, largest_tile=16, launch_cycles=16_000, flush_interval=24
+    ),
 }
-OTHER_GPU = Architecture(32, 512, 64, 16, 12_000)
-PROCESSOR = Architecture(1, 64, 64, 8, 20_000)
+OTHER_GPU = Architecture(lanes=32, resident_items=512, group_size=64, largest_tile=16, launch_cycles=12_000)
+PROCESSOR = Architecture(lanes=1, resident_items=64, group_size=64, largest_tile=8, launch_cycles=20_000)
 
 
 @dataclass(frozen=True)
 class Device:
-    """The defaults promise no more than plain OpenCL 1.2 does."""
+    """What a device offers. The defaults promise no more than plain OpenCL 1.2 does."""
 
     architecture: Architecture = OTHER_GPU
     cores: int = 4
@@ -85,16 +95,21 @@ class Device:
 
     @property
     def group_size(self) -> int:
-        """A power of two."""
-        return 1 << (min(self.largest_group, self.architecture.group_size).bit_length() - 1)
+        """The largest power of two that the device allows, and that is worth using, as a work-group."""
+        limit = min(self.largest_group, self.architecture.group_size)
+        return 1 << (limit.bit_length() - 1)
 
     @property
     def build_options(self) -> list[str]:
-        return ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * self.rounds_division]
+        options = ["-w"]
+        if self.rounds_division:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        return options
 
     @property
     def preamble(self) -> str:
-        extensions = ["cl_khr_fp64"] * self.has_float64
+        """The pragmas that start every program's source."""
+        extensions = ["cl_khr_fp64"] if self.has_float64 else []
         if self.dot and self.dot.is_enabled_by_pragma:
             extensions.append(self.dot.requires)
         pragmas = ["FP_CONTRACT OFF", *(f"EXTENSION {name} : enable" for name in extensions)]

@@ -85,7 +85,8 @@ class Driver:
         self._constants: WeakValueDictionary[int, Constants] = WeakValueDictionary()
 
     def _describe(self) -> Device:
-        device, architecture = self.device, self._architecture()
+        device = self.device
+        architecture = self._architecture()
         return Device(
             architecture,
             cores=max(device.max_compute_units // architecture.units_per_core, 1),
@@ -105,7 +106,7 @@ class Driver:
         return next((found for name, found in ARCHITECTURES.items() if name in vendor), OTHER_GPU)
 
     def build(self, source: str, options: list[str], binary: bytes = b"") -> cl.Program:
-        """A `binary` from an earlier build saves compiling, unless the driver now turns it down."""
+        """Build `source`. A `binary` from an earlier build saves compiling, if the driver still takes it."""
         with reported("build a program"):
             if binary:
                 with suppress(cl.Error):

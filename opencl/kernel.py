@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import (
@@ -38,10 +38,11 @@ VECTOR_BYTES = 16
 MOST_ARGUMENTS = 100
 
 
-class _Access(NamedTuple):
-    """A load is one `lane` of the vector of `width` elements at `index`."""
+@dataclass(frozen=True)
+class _Access:
+    """A load is one `lane` of the vector of `width` elements at `index`, which counts such vectors."""
 
-    offset: Expr
+    index: Expr
     width: int
     lane: int
 
@@ -56,27 +57,34 @@ class _Pointer:
 
 
 class Kernel(Code):
-    """`slabs` has the buffers that never leave the work-group, and the bytes of each that a group owns."""
+    """The source of one launch, which stores to the buffers in `written`.
+
+    `slabs` has the buffers that never leave the work-group, and the bytes of each that a group owns.
+    """
 
     def __init__(
         self,
         device: Device,
         memory: Memory,
-        grid: tuple[int, int],
+        groups: int,
+        group_size: int,
         written: Container[Buffer],
         slabs: Mapping[Buffer, int],
     ) -> None:
         super().__init__(device)
-        groups, self.group_size = grid
+        self.group_size = group_size
         self.arguments: list[Argument] = []
         self.touched: dict[Buffer, int] = {}  # the bytes of each buffer in global memory
-        self._memory, self._written, self._slabs = memory, written, slabs
+        self._memory = memory
+        self._written = written
+        self._slabs = slabs
         self._parameters: list[str] = []
         self._declarations: list[str] = []
         self._bases: dict[Buffer | tuple[Pool, bool], str] = {}
         self._aliases: dict[Buffer, Buffer] = {}
         self._accesses: dict[Expr, _Access] = {}
-        self._scratch, self._scratch_bytes = Buffer((), INT32), 0
+        self._scratch = Buffer((), INT32)
+        self._scratch_bytes = 0
         self.group = self._work_index("get_group_id(0)", groups)
         self.item = self._work_index("get_local_id(0)", self.group_size)
 
@@ -87,36 +95,36 @@ class Kernel(Code):
         return f"{head}\nvoid {name}({', '.join(self._parameters)}) {{\n{body}\n}}\n"
 
     def alias(self, buffer: Buffer, shape: Shape, dtype: DType) -> Buffer:
-        """The same bytes under another shape and type."""
+        """A buffer that shows the bytes of `buffer` under another shape and type."""
         alias = Buffer(shape, dtype)
         self._aliases[alias] = buffer
         return alias
 
     def scratch(self, shape: Shape, dtype: DType) -> Buffer:
-        """Local memory, which holds its contents only until the next call."""
+        """A buffer in local memory, which holds its contents only until the next call."""
         buffer = self.alias(self._scratch, shape, dtype)
         self._scratch_bytes = max(self._scratch_bytes, buffer.byte_count)
         return buffer
 
     def store(self, buffer: Buffer, positions: Sequence[Expr], values: Sequence[Expr]) -> None:
-        """The positions are flat, and in range. A run of neighbours is stored as one vector."""
+        """Store values at flat positions, which must be in range. A run of neighbours is one vector."""
         pointer = self._pointer(buffer)
         if pointer.dtype is not buffer.dtype:
             values = [checked_for_overflow(value) for value in values]
         forms = [linear_form(position - pointer.origin) for position in positions]
-        texts, done = self.texts(values), 0
+        texts = self.texts(values)
+        done = 0
         while done < len(forms):
             terms, offset = forms[done]
             offsets = {other for same, other in forms if same == terms}
             width = _vector_width(pointer.dtype, terms, offset, offsets)
             if forms[done : done + width] != [(terms, offset + lane) for lane in range(width)]:
                 width = 1
-            self._store_vector(
-                pointer, self.text(_in_vectors(terms, offset, width)), texts[done : done + width]
-            )
+            index = self.text(_in_vectors(terms, offset, width))
+            self._store_vector(pointer, index, texts[done : done + width])
             done += width
 
-    def raise_to(self, buffer: Buffer, position: Expr, value: Expr) -> None:
+    def atomic_max(self, buffer: Buffer, position: Expr, value: Expr) -> None:
         """Atomically replace an int32 by `value`, if that is greater."""
         pointer = self._pointer(buffer)
         address = f"({pointer.space} int *){pointer.name} + {self.text(position - pointer.origin)}"
@@ -131,7 +139,8 @@ class Kernel(Code):
     def _store_vector(self, pointer: _Pointer, index: str, texts: Sequence[str]) -> None:
         count = str(len(texts)) if len(texts) > 1 else ""
         if pointer.dtype is DType.FLOAT16:
-            value, function = f"(float{count})({', '.join(texts)})", _half_function("vstore", count)
+            value = f"(float{count})({', '.join(texts)})"
+            function = _half_function("vstore", count)
             self._line(f"{function}_rte({value}, {index}, ({pointer.space} half *){pointer.name});")
             return
         element = stored_type(pointer.dtype, self.device)
@@ -141,24 +150,27 @@ class Kernel(Code):
     # Loads
 
     def _plan_loads(self, roots: Sequence[Expr]) -> None:
-        neighbours: defaultdict[object, set[int]] = defaultdict(set)
+        # Loads from one buffer whose positions differ only by a constant may share a vector.
+        offsets: defaultdict[object, set[int]] = defaultdict(set)
         found = []
         for part in walk(*roots, known=self._known):
             if part.op is Op.LOAD:
                 pointer = self._pointer(part.detail)
                 terms, offset = linear_form(flatten(part.args, part.detail.shape) - pointer.origin)
-                offsets = neighbours[part.detail, frozenset(terms.items())]
-                offsets.add(offset)
-                found.append((part, pointer, terms, offset, offsets))
-        for part, pointer, terms, offset, offsets in found:
-            self._accesses[part] = _access(pointer, terms, offset, offsets)
+                neighbours = offsets[part.detail, frozenset(terms.items())]
+                neighbours.add(offset)
+                found.append((part, pointer, terms, offset, neighbours))
+        for part, pointer, terms, offset, neighbours in found:
+            self._accesses[part] = _access(pointer, terms, offset, neighbours)
 
     def _load_index(self, part: Expr) -> Expr:
-        return self._accesses[part].offset
+        return self._accesses[part].index
 
     def _load(self, part: Expr, index: str) -> str:
-        pointer, (offset, width, lane) = self._pointer(part.detail), self._accesses[part]
-        if not _is_in_range(pointer, offset, width):
+        pointer = self._pointer(part.detail)
+        access = self._accesses[part]
+        width = access.width
+        if not _is_in_range(pointer, access.index, width):
             index = self._shared("uint", f"min((uint){index}, {pointer.size // width - 1}u)")
         count = str(width) if width > 1 else ""
         if pointer.dtype is DType.FLOAT16:
@@ -167,7 +179,7 @@ class Kernel(Code):
         else:
             vector = stored_type(pointer.dtype, self.device) + count
             text = f"(({pointer.space} const {vector} *){pointer.name})[{index}]"
-        element = f"{self._shared(vector, text)}.s{lane:x}" if count else text
+        element = f"{self._shared(vector, text)}.s{access.lane:x}" if count else text
         return f"{element} != 0" if part.dtype is BOOL else element
 
     def _failure(self, message: str) -> str:
@@ -196,13 +208,15 @@ class Kernel(Code):
         return _Pointer(self._bases[home], "local", dtype, buffer.size, origin)
 
     def _base(self, home: Buffer, *, is_written: bool) -> str:
+        """The name of a pointer to the first byte of `home`, which is declared on first use."""
         if home not in self._bases:
             pool, offset = self._memory.locate(home)
             # What is written gets no `restrict`, which would let loads and stores move past a barrier.
             kind = "global uchar *" if is_written else "global const uchar *restrict "
             if (pool, is_written) not in self._bases:
                 self._bases[pool, is_written] = self._parameter(kind, pool)
-            blocks, has_room = offset // ALIGNMENT, len(self.arguments) < MOST_ARGUMENTS
+            blocks = offset // ALIGNMENT
+            has_room = len(self.arguments) < MOST_ARGUMENTS
             distance = self._parameter("uint ", blocks) if has_room else f"{blocks}u"
             self._bases[home] = name = self._name("m")
             address = f"{self._bases[pool, is_written]} + (size_t){distance} * {ALIGNMENT}"
@@ -222,7 +236,7 @@ class Kernel(Code):
 
 
 def _local_array(name: str, byte_count: int) -> str:
-    return f"  local uint4 {name}[{-(-byte_count // VECTOR_BYTES)}];"
+    return f"  local uint4 {name}[{ceil_divide(byte_count, VECTOR_BYTES)}];"
 
 
 def _half_function(action: str, count: str) -> str:
@@ -230,13 +244,12 @@ def _half_function(action: str, count: str) -> str:
 
 
 def _vector_width(dtype: DType, terms: Terms, offset: int, offsets: set[int]) -> int:
-    """Of the widest aligned vector around an element whose other lanes are all wanted too."""
+    """The width of the widest aligned vector around an element whose other lanes are in `offsets` too."""
     width = VECTOR_BYTES // dtype.size
     while width > 1:
         first = offset - offset % width
-        if all(factor % width == 0 for factor in terms.values()) and offsets >= {
-            *range(first, first + width)
-        }:
+        is_aligned = all(factor % width == 0 for factor in terms.values())
+        if is_aligned and offsets.issuperset(range(first, first + width)):
             break
         width //= 2
     return width
@@ -247,8 +260,8 @@ def _in_vectors(terms: Terms, offset: int, width: int) -> Expr:
 
 
 def _is_in_range(pointer: _Pointer, index: Expr, width: int) -> bool:
-    """Steps share a slab only where each is proved to stay within it."""
-    is_slab = not pointer.origin.is_constant
+    """Whether a load of vector `index` needs no clamp."""
+    is_slab = not pointer.origin.is_constant  # steps share one only where each is proved to stay within it
     return is_slab or (index.bounds[0] >= 0 and index.bounds[1] < pointer.size // width)
 
 

@@ -1,4 +1,4 @@
-"""How OpenCL C spells types, constants and operations, with the meaning that `kernels.operations` gives."""
+"""How OpenCL C spells types, constants and operations, with the meaning that `ir/operations.py` gives."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ _SATURATION = "({0} == INT_MIN && {1} == INT_MIN) ? INT_MAX : "
 
 
 def stored_type(dtype: DType, device: Device) -> str:
-    """Of an element in memory. A device without float64 holds its bits in a long."""
+    """The type of an element in memory. A device without float64 holds its bits in a long."""
     return "long" if dtype is FLOAT64 and not device.has_float64 else _TYPE_NAMES[dtype]
 
 
@@ -90,19 +90,21 @@ def value_type(dtype: DType, device: Device) -> str:
 
 def literal(number: float, dtype: DType, device: Device) -> str:
     if not dtype.is_float:
-        suffix = "L" * (dtype is INT64)
+        suffix = "L" if dtype is INT64 else ""
         if dtype is not BOOL and number == dtype.limits[0]:
             return f"({int(number) + 1}{suffix} - 1)"
         return f"({int(number)}{suffix})" if number < 0 else f"{int(number)}{suffix}"
     name = stored_type(dtype, device)
     if math.isfinite(number) and name != "long":
-        return f"({float(number).hex()}{'f' * (dtype is FLOAT32)})"
+        suffix = "f" if dtype is FLOAT32 else ""
+        return f"({float(number).hex()}{suffix})"
     integer = INT32 if dtype is FLOAT32 else INT64
-    return f"as_{name}({literal(np.array(number, dtype.numpy).view(integer.numpy).item(), integer, device)})"
+    bits = np.array(number, dtype.numpy).view(integer.numpy).item()
+    return f"as_{name}({literal(bits, integer, device)})"
 
 
-def spell(part: Expr, operands: list[str], device: Device) -> str:
-    """An arithmetic node, given the names of its operands."""
+def operation_text(part: Expr, operands: list[str], device: Device) -> str:
+    """The text of an arithmetic node, given the names of its operands."""
     return _template(part, device).format(*operands, type=value_type(part.dtype, device))
 
 
@@ -118,8 +120,9 @@ def _template(part: Expr, device: Device) -> str:
 
 
 def _integer_template(part: Expr) -> str:
-    """The plainest form that the operands' ranges allow."""
-    op, lows = part.op, [arg.bounds[0] for arg in part.args]
+    """The plainest form of an integer operation that the operands' ranges allow."""
+    op = part.op
+    lows = [arg.bounds[0] for arg in part.args]
     if op in _WRAPPING and part.bounds == part.dtype.limits:
         return _WRAPPING[op]
     if op in _NEVER_NEGATIVE and lows[0] >= 0:

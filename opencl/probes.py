@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,23 +29,33 @@ def run_on_arrays(program: Program, computation: Computation, inputs: Sequence[A
     return outputs
 
 
-def _arithmetic(function: Callable[[Expr, Expr], Expr]) -> tuple[Computation, Array]:
-    build, source = Builder(), Buffer((2, _POINTS), DType.FLOAT32)
-    result = build.map(
-        (_POINTS,), source.dtype, lambda at: function(*(load(source, (row, *at)) for row in (0, 1)))
-    )
+class _Probe(NamedTuple):
+    computation: Computation
+    values: Array  # of its one input
+
+
+def _arithmetic(function: Callable[[Expr, Expr], Expr]) -> _Probe:
+    """A probe of `function` on pairs of ordinary floats."""
+    build = Builder()
+    source = Buffer((2, _POINTS), DType.FLOAT32)
+
+    def element(at: Sequence[Expr]) -> Expr:
+        return function(load(source, (0, *at)), load(source, (1, *at)))
+
+    result = build.map((_POINTS,), source.dtype, element)
     values = np.random.default_rng(0).uniform(0.5, 4, source.shape).astype(np.float32)
-    return Computation((source,), (result,), tuple(build.primitives)), values
+    return _Probe(Computation((source,), (result,), tuple(build.primitives)), values)
 
 
-def _products() -> tuple[Computation, Array]:
-    build, source = Builder(), Buffer((1, 1, 64, 16), DType.INT8)
+def _products() -> _Probe:
+    """A probe of sums of 8-bit products, with -128 times -128 among them."""
+    build = Builder()
+    source = Buffer((1, 1, 64, 16), DType.INT8)
     values = np.random.default_rng(0).integers(-128, 128, source.shape, np.int8)
     values[..., 0, :] = -128
-    result = build.contract(
-        (1, 1, 64, 64), DType.INT32, source, Buffer.constant(values.reshape(64, 1, 1, 16))
-    )
-    return Computation((source,), (result,), tuple(build.primitives)), values
+    weights = Buffer.constant(values.reshape(64, 1, 1, 16))
+    result = build.contract((1, 1, 64, 64), DType.INT32, source, weights)
+    return _Probe(Computation((source,), (result,), tuple(build.primitives)), values)
 
 
 def _quotient_and_root(left: Expr, right: Expr) -> Expr:
@@ -59,26 +70,27 @@ def _in_float64(left: Expr, right: Expr) -> Expr:
 def probed(device: Device, extensions: Container[str], compile_for: Compile) -> Device:
     """`device` without the claims that prove false, and with the first dot product that works."""
 
-    def works(candidate: Device, computation: Computation, values: Array) -> bool:
-        programs = compile_for(computation, candidate), ReferenceProgram(computation)
-        actual, expected = (run_on_arrays(program, computation, [values]) for program in programs)
+    def works(candidate: Device, probe: _Probe) -> bool:
+        computation, values = probe
+        actual = run_on_arrays(compile_for(computation, candidate), computation, [values])
+        expected = run_on_arrays(ReferenceProgram(computation), computation, [values])
         return np.array_equal(actual, expected)
 
-    def offers(candidate: Device, computation: Computation, values: Array) -> bool:
+    def offers(candidate: Device, probe: _Probe) -> bool:
         try:
-            return works(candidate, computation, values)
+            return works(candidate, probe)
         except BackendUnavailableError:
             return False
 
     uncontracted = _arithmetic(lambda left, right: left * right - left)
-    if not works(device, *uncontracted):
+    if not works(device, uncontracted):
         device = replace(device, obeys_contraction_pragma=False)
-        if not works(device, *uncontracted):
+        if not works(device, uncontracted):
             raise BackendUnavailableError("it fails to multiply and subtract floats")
     device = replace(
         device,
-        rounds_division=device.rounds_division and offers(device, *_arithmetic(_quotient_and_root)),
-        has_float64=device.has_float64 and offers(device, *_arithmetic(_in_float64)),
+        rounds_division=device.rounds_division and offers(device, _arithmetic(_quotient_and_root)),
+        has_float64=device.has_float64 and offers(device, _arithmetic(_in_float64)),
     )
     candidates = (replace(device, dot=dot) for dot in DOTS if dot.requires in extensions)
-    return next((candidate for candidate in candidates if offers(candidate, *_products())), device)
+    return next((candidate for candidate in candidates if offers(candidate, _products())), device)

@@ -23,7 +23,7 @@ _live_programs: weakref.WeakSet[GpuProgram] = weakref.WeakSet()
 
 
 class GpuProgram(Program):
-    """`built` holds the blueprint's kernels, and `replay` is the address of the native entry point."""
+    """Runs a blueprint, whose kernels are in `built`, through the native function at `replay`."""
 
     entry: Entry
 
@@ -86,7 +86,7 @@ class GpuProgram(Program):
         return self.blueprint.statuses.message_of(status)
 
     def _allocate(self, shares_host_memory: bool) -> None:
-        """A device that shares the host's memory works in the mappable buffer. Others copy through it."""
+        """Make the pools. A device with the host's memory works in the mappable buffer; others copy."""
         context, blueprint, flags = self._driver.context, self.blueprint, cl.mem_flags
         size = blueprint.exchange.byte_count
         self._mappable = cl.Buffer(context, flags.READ_WRITE | flags.ALLOC_HOST_PTR, size)

@@ -9,39 +9,40 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from litekiln.graph.integers import ceil_divide, round_up
+from litekiln.opencl import costs
 from litekiln.opencl.device import Device
-from litekiln.opencl.stage import FOLD_RADIX, Stage, Tiling, batch_count, task_count
+from litekiln.opencl.stage import FOLD_RADIX, VECTOR_HEIGHT, Stage, Tiling, batch_count, task_count
 
-# What one work-item takes, in cycles, when nothing else hides its latency.
-INSTRUCTION_CYCLES = 2
-WAIT_CYCLES = 120  # for a load in a loop, which unrolling partly overlaps
-BATCH_CYCLES = 500  # for the first load, and the store
-BARRIER_CYCLES = 60
+SMALL_GROUP = 64  # work-items: one wavefront on AMD, two warps on NVIDIA
 
 
 @dataclass(frozen=True)
-class Loop:
+class StageLoop:
     """Stages that run `count` times over. The last of them advances the counter."""
 
     count: int
-    body: tuple[Stage | Loop, ...]
+    body: tuple[Stage | StageLoop, ...]
 
 
-Node = Stage | Loop
+Statement = Stage | StageLoop
 
 
-def stages_of(nodes: Iterable[Node], repeats: int = 1) -> Iterator[tuple[Stage, int]]:
-    """Each stage, and how many times it runs."""
-    for node in nodes:
-        if isinstance(node, Loop):
-            yield from stages_of(node.body, repeats * node.count)
+def stages_of(statements: Iterable[Statement], repeats: int = 1) -> Iterator[tuple[Stage, int]]:
+    """Each stage of `statements`, and how many times it runs."""
+    for statement in statements:
+        if isinstance(statement, StageLoop):
+            yield from stages_of(statement.body, repeats * statement.count)
         else:
-            yield node, repeats
+            yield statement, repeats
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """How one launch runs, and the cycles that the cost model expects it to take."""
+
     cycles: float
     groups: int
     group_size: int
@@ -55,74 +56,99 @@ class Schedule:
 
 
 def _scratch_bytes(stage: Stage, tiling: Tiling, group_size: int) -> int:
+    """The local memory through which the parts of split tasks combine their totals."""
     return tiling.totals * stage.accumulator.size * group_size if tiling.split > 1 else 0
+
+
+class _Choice(NamedTuple):
+    tiling: Tiling
+    cycles: float
 
 
 class Scheduler:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._best: dict[tuple[Stage, int, int], tuple[float, Tiling]] = {}
+        self._choices: dict[tuple[Stage, int, int], _Choice] = {}
 
-    def schedule(self, nodes: Sequence[Node], rows: int) -> Schedule:
-        """The quickest way to run `nodes` as one launch, given that they may be cut between `rows` rows."""
-        if len(nodes) == 1 and isinstance(nodes[0], Stage):
-            sizes = {self.device.group_size, min(self.device.group_size, 64)}
-            options = [self._spread(nodes[0], size) for size in sorted(sizes, reverse=True)]
+    def schedule(self, statements: Sequence[Statement], rows: int) -> Schedule:
+        """The quickest way to run `statements` as one launch, given that they may be cut into `rows` rows."""
+        if len(statements) == 1 and isinstance(statements[0], Stage):
+            sizes = {self.device.group_size, min(self.device.group_size, SMALL_GROUP)}
+            options = [self._spread(statements[0], size) for size in sorted(sizes, reverse=True)]
         else:
-            shares = {min(1 << power, rows) for power in range(rows.bit_length() + 1)}
-            options = [self._in_slabs(nodes, rows, share) for share in sorted(shares)]
+            rows_per_group = {min(2**power, rows) for power in range(rows.bit_length() + 1)}
+            options = [self._in_slabs(statements, rows, count) for count in sorted(rows_per_group)]
         return min(options, key=lambda option: option.cycles)
 
-    def _spread(self, stage: Stage, size: int) -> Schedule:
+    def _spread(self, stage: Stage, group_size: int) -> Schedule:
+        def groups(tiling: Tiling) -> int:
+            return batch_count(tiling, stage.units, group_size)
+
         def cycles(tiling: Tiling) -> float:
-            items = min(task_count(tiling, stage.units) * tiling.split, size)
-            return self._cycles(tiling, batch_count(tiling, stage.units, size), size, items)
+            items = min(task_count(tiling, stage.units) * tiling.split, group_size)
+            return self._cycles(tiling, groups(tiling), group_size, items)
 
-        tiling = min(self._allowed(stage, stage.units, size), key=cycles)
-        return Schedule(cycles(tiling), batch_count(tiling, stage.units, size), size, {stage: tiling}, None)
+        tiling = min(self._allowed(stage, stage.units, group_size), key=cycles)
+        return Schedule(cycles(tiling), groups(tiling), group_size, {stage: tiling}, slabs=None)
 
-    def _in_slabs(self, nodes: Sequence[Node], rows: int, share: int) -> Schedule:
-        groups, cycles, tilings, slabs = -(-rows // share), 0.0, {}, {}
-        for stage, repeats in stages_of(nodes):
+    def _in_slabs(self, statements: Sequence[Statement], rows: int, rows_per_group: int) -> Schedule:
+        groups = ceil_divide(rows, rows_per_group)
+        cycles = 0.0
+        tilings, slabs = {}, {}
+        for stage, repeats in stages_of(statements):
             if rows in stage.row_counts:
-                slabs[stage] = stage.units // rows * share
+                slabs[stage] = stage.units // rows * rows_per_group
             else:  # no other stage of the launch reads it, so any even cut will do
-                slabs[stage] = -(-stage.units // (4 * groups)) * 4 if stage.units > groups else 1
-            once, tilings[stage] = self._best_in_slab(stage, slabs[stage], groups)
-            cycles += once * repeats
+                slabs[stage] = _even_slab(stage.units, groups)
+            choice = self._best_in_slab(stage, slabs[stage], groups)
+            tilings[stage] = choice.tiling
+            cycles += choice.cycles * repeats
         return Schedule(cycles, groups, self.device.group_size, tilings, slabs, rows)
 
-    def _best_in_slab(self, stage: Stage, slab: int, groups: int) -> tuple[float, Tiling]:
-        size = self.device.group_size
+    def _best_in_slab(self, stage: Stage, slab: int, groups: int) -> _Choice:
+        group_size = self.device.group_size
 
         def cycles(tiling: Tiling) -> float:
-            return self._cycles(tiling, groups, size, task_count(tiling, slab) * tiling.split)
+            return self._cycles(tiling, groups, group_size, task_count(tiling, slab) * tiling.split)
 
-        if (stage, slab, groups) not in self._best:
-            tiling = min(self._allowed(stage, slab, size), key=cycles)
-            self._best[stage, slab, groups] = cycles(tiling), tiling
-        return self._best[stage, slab, groups]
+        if (stage, slab, groups) not in self._choices:
+            tiling = min(self._allowed(stage, slab, group_size), key=cycles)
+            self._choices[stage, slab, groups] = _Choice(tiling, cycles(tiling))
+        return self._choices[stage, slab, groups]
 
-    def _allowed(self, stage: Stage, slab: int, size: int) -> Iterator[Tiling]:
+    def _allowed(self, stage: Stage, slab: int, group_size: int) -> Iterator[Tiling]:
+        """The stage's tilings that fit the registers, the slab, the work-group and local memory."""
         device = self.device
         return (
             tiling
             for tiling in stage.tilings
             if tiling.height * tiling.width <= device.architecture.largest_tile
             and (slab % tiling.height == 0 or slab >= stage.units)
-            and tiling.split <= size
-            and _scratch_bytes(stage, tiling, size) <= device.local_bytes // 2
+            and tiling.split <= group_size
+            and _scratch_bytes(stage, tiling, group_size) <= device.local_bytes // costs.RESIDENT_GROUPS
         )
 
-    def _cycles(self, tiling: Tiling, groups: int, size: int, items: int) -> float:
-        """For `groups` work-groups that each have `items` work-items' worth to do.
+    def _cycles(self, tiling: Tiling, groups: int, group_size: int, items: int) -> float:
+        """The time of `groups` work-groups that each have `items` work-items' worth to do.
 
-        A core is held up by its issue rate when it is full, and by latency when it is not.
+        A core is held up by its issue rate when it is full, and by latency when it is not. The hypotenuse
+        of the two is a smooth maximum.
         """
-        core, each_core = self.device.architecture, -(-groups // self.device.cores)
-        rounds = math.ceil(math.log(tiling.split, FOLD_RADIX))
-        cost = tiling.cost + rounds * tiling.totals * 2 * min(tiling.split, FOLD_RADIX)
-        latency = BATCH_CYCLES + INSTRUCTION_CYCLES * cost + WAIT_CYCLES * tiling.waits
-        latency += BARRIER_CYCLES * rounds
-        waves = -(-each_core * size // max(core.resident_items, size)) * -(-items // size)
-        return math.hypot(each_core * items * cost / core.lanes, waves * latency)
+        core = self.device.architecture
+        groups_per_core = ceil_divide(groups, self.device.cores)
+        rounds = math.ceil(math.log(tiling.split, FOLD_RADIX))  # of combining a split task's totals
+        combined_totals = rounds * tiling.totals * min(tiling.split, FOLD_RADIX)
+        instructions = tiling.cost + costs.COMBINE * combined_totals
+        issue_cycles = groups_per_core * items * instructions / core.lanes
+
+        latency = costs.BATCH_CYCLES + costs.INSTRUCTION_CYCLES * instructions
+        latency += costs.WAIT_CYCLES * tiling.waits
+        latency += costs.BARRIER_CYCLES * rounds
+        waves = ceil_divide(groups_per_core * group_size, max(core.resident_items, group_size))
+        batches = ceil_divide(items, group_size)
+        return math.hypot(issue_cycles, waves * batches * latency)
+
+
+def _even_slab(units: int, groups: int) -> int:
+    """The units of each work-group in an even cut, as whole vectors where a group gets several."""
+    return round_up(ceil_divide(units, groups), VECTOR_HEIGHT) if units > groups else 1

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from litekiln.graph.errors import UnsupportedError
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import DType
 from litekiln.kernels.ir.expression import (
     FLOAT32,
@@ -31,6 +32,7 @@ from litekiln.opencl.device import Device
 
 FLOAT64 = DType.FLOAT64
 _ZERO, _ONE = constant(0, INT64), constant(1, INT64)
+_GUARD_BITS = 8  # below a mantissa during an addition: as many as keep a float64 sum under 2**62
 
 
 @dataclass(frozen=True)
@@ -96,21 +98,24 @@ def _bit_length(value: Expr) -> Expr:
 
 
 def _sticky(kept: Expr, lost: Expr) -> Expr:
-    """The lowest bit records that something was lost, which is all that rounding needs to know of it."""
+    """`kept`, with its lowest bit set if anything was `lost`. Rounding needs to know no more."""
     return kept | cast(not_equal(lost, 0), INT64)
 
 
 def _add(left: _Number, right: _Number) -> Expr:
-    form, is_left_greater = left.form, left.magnitude > right.magnitude
+    form = left.form
+    is_left_greater = left.magnitude > right.magnitude
     greater = _Number(select(is_left_greater, left.bits, right.bits), form)
     lesser = _Number(select(is_left_greater, right.bits, left.bits), form)
-    gap, raised = clamp(greater.exponent - lesser.exponent, 0, 62), lesser.mantissa << 8
+    gap = clamp(greater.exponent - lesser.exponent, 0, 62)
+    raised = lesser.mantissa << _GUARD_BITS
     aligned = _sticky(raised >> gap, raised & ((_ONE << gap) - 1))
     is_difference = left.is_negative ^ right.is_negative
-    mantissa = (greater.mantissa << 8) + select(is_difference, -aligned, aligned)
+    mantissa = (greater.mantissa << _GUARD_BITS) + select(is_difference, -aligned, aligned)
     is_negative = greater.is_negative & ~(is_difference & equal(mantissa, 0))
     is_nan = greater.is_nan | (is_difference & lesser.is_infinite)
-    return form.result(is_negative, form.rounded(mantissa, greater.exponent - 8), greater.is_infinite, is_nan)
+    magnitude = form.rounded(mantissa, greater.exponent - _GUARD_BITS)
+    return form.result(is_negative, magnitude, greater.is_infinite, is_nan)
 
 
 def _negate(value: _Number) -> Expr:
@@ -118,11 +123,14 @@ def _negate(value: _Number) -> Expr:
 
 
 def _multiply(left: _Number, right: _Number) -> Expr:
-    """Of float64: the 106-bit product comes from halves of 27 bits, and loses its lowest 46."""
-    (a, b), (c, d) = ((side.mantissa >> 27, side.mantissa & (2**27 - 1)) for side in (left, right))
-    low = b * d
-    middle = a * d + b * c + (low >> 27)
-    mantissa = _sticky((a * c << 8) + (middle >> 19), (middle & (2**19 - 1)) | (low & (2**27 - 1)))
+    """A float64 product. Its 106 bits come from halves of 27 bits, and the lowest 46 are lost."""
+    left_high, left_low = left.mantissa >> 27, left.mantissa & (2**27 - 1)
+    right_high, right_low = right.mantissa >> 27, right.mantissa & (2**27 - 1)
+    low = left_low * right_low
+    middle = left_high * right_low + left_low * right_high + (low >> 27)
+    kept = (left_high * right_high << 8) + (middle >> 19)
+    lost = (middle & (2**19 - 1)) | (low & (2**27 - 1))
+    mantissa = _sticky(kept, lost)
     magnitude = left.form.rounded(mantissa, left.exponent + right.exponent + 46)
     is_infinite = left.is_infinite | right.is_infinite
     is_nan = left.is_nan | right.is_nan | (is_infinite & (left.is_zero | right.is_zero))
@@ -131,13 +139,15 @@ def _multiply(left: _Number, right: _Number) -> Expr:
 
 def _divide(left: _Number, right: _Number) -> Expr:
     """Long division, with digits as wide as int64 allows."""
-    form, divisor = left.form, maximum(right.mantissa, 1)
+    form = left.form
+    divisor = maximum(right.mantissa, 1)
     digit_bits = 61 - form.precision
-    digits = -(-(form.precision + 3) // digit_bits)
+    digits = ceil_divide(form.precision + 3, digit_bits)
     quotient, remainder = _ZERO, left.mantissa
     for _ in range(digits):
         digit = (remainder << digit_bits) / divisor
-        quotient, remainder = (quotient << digit_bits) + digit, (remainder << digit_bits) - digit * divisor
+        quotient = (quotient << digit_bits) + digit
+        remainder = (remainder << digit_bits) - digit * divisor
     exponent = left.exponent - right.exponent - digits * digit_bits
     magnitude = select(right.is_infinite, 0, form.rounded(_sticky(quotient, remainder), exponent))
     is_undefined = (left.is_zero & right.is_zero) | (left.is_infinite & right.is_infinite)
@@ -148,7 +158,7 @@ def _divide(left: _Number, right: _Number) -> Expr:
 
 
 def _square_root(value: _Number) -> Expr:
-    """Of float32. Newton's steps come down to the integer root, or to one above it."""
+    """A float32 square root. Newton's iterations come down to the integer root, or to one above it."""
     shift = 28 + (value.exponent & 1)
     square = value.mantissa << shift
     root = (square >> 27) + 2**25
@@ -169,8 +179,9 @@ def _truncate(value: _Number) -> Expr:
 
 
 def _floor(value: _Number) -> Expr:
-    """Of float64. A negative number that lost a fraction goes one further down."""
-    whole, minus_one = _truncate(value), bitcast(constant(-1, FLOAT64), INT64)
+    """The floor of a float64. A negative number that lost a fraction goes one further down."""
+    whole = _truncate(value)
+    minus_one = bitcast(constant(-1, FLOAT64), INT64)
     lower = _add(_Number(whole, value.form), _Number(minus_one, value.form))
     return select(value.is_negative & not_equal(whole, value.bits), lower, whole)
 

@@ -79,6 +79,7 @@ def _wait_for(child: subprocess.Popen[bytes]) -> tuple[str, int | None]:
 def main(variables: str) -> None:
     """The child's work: list every device, and run a kernel on each platform's first."""
     importlib.import_module("llvmlite.binding")  # a driver's own LLVM may clash with this one
+    signal.alarm(2 * TIMEOUT_SECONDS)  # ends a hung trial whose parent has died
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     set_variables(json.loads(variables))  # after the import of pyopencl, which sets one of them
     print(_STARTED, flush=True)

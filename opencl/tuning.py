@@ -14,71 +14,93 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from litekiln.graph.errors import InvalidArgumentError
+from litekiln.graph.tensor import Array
 from litekiln.kernels.backend import Program
-from litekiln.kernels.cancellation import check_cancelled
 from litekiln.opencl.device import Device
 
 if TYPE_CHECKING:
     from litekiln.kernels.ir.primitives import Computation
 
-# (times the work-group size, times the cores). With more cores, the model picks smaller tiles.
-ASSUMPTIONS = ((1, 1), (0.5, 1), (1, 4), (1, 0.25), (0.25, 1), (0.5, 4), (0.5, 0.25), (1, 16), (0.25, 4))
+
+class Assumption(NamedTuple):
+    """How an imagined device differs from the real one. With more cores, the model picks smaller tiles."""
+
+    group_size_factor: float
+    core_factor: float
+
+    def applied_to(self, device: Device) -> Device:
+        largest_group = max(int(device.group_size * self.group_size_factor), 1)
+        cores = max(int(device.cores * self.core_factor), 1)
+        return replace(device, largest_group=largest_group, cores=cores)
+
+
+# Tuning files name these by position, so add new ones only at the end.
+ASSUMPTIONS = (
+    Assumption(1, 1),
+    Assumption(0.5, 1),
+    Assumption(1, 4),
+    Assumption(1, 0.25),
+    Assumption(0.25, 1),
+    Assumption(0.5, 4),
+    Assumption(0.5, 0.25),
+    Assumption(1, 16),
+    Assumption(0.25, 4),
+)
 ASSUMPTIONS_BY_LEVEL = {1: 3, 2: 5, 3: len(ASSUMPTIONS)}
 LAUNCH_WEIGHTS_BY_LEVEL = {1: (1.0,), 2: (1.0, 0.25), 3: (1.0, 0.25, 4.0)}
 TIMED_RUNS = 5
+_GREATEST_LAUNCH_WEIGHT = 1e6  # far beyond any that is useful
 
 _logger = logging.getLogger("litekiln")
 
 
 @dataclass(frozen=True)
 class Tuning:
-    launch_weight: float = 1.0
+    """What a search found for one program. The defaults trust the cost model."""
+
+    launch_weight: float = 1.0  # scales what the cost model charges for a launch
     assumptions: Sequence[int] = ()  # for each launch; the first assumption serves any that are left
 
     def devices(self, device: Device, count: int) -> list[Device]:
+        """The device that each of `count` launches is to be scheduled for."""
         numbers = itertools.islice(itertools.chain(self.assumptions, itertools.repeat(0)), count)
-        return [
-            replace(
-                device,
-                largest_group=max(int(device.group_size * size), 1),
-                cores=max(int(device.cores * cores), 1),
-            )
-            for size, cores in map(ASSUMPTIONS.__getitem__, numbers)
-        ]
+        return [ASSUMPTIONS[number].applied_to(device) for number in numbers]
 
     @staticmethod
     def of(fields: Any) -> Tuning:
-        """From JSON, which a user may have edited."""
-        weight, assumptions = float(fields["launch_weight"]), tuple(fields["assumptions"])
-        if not (
-            0 <= weight < 1e6
-            and all(type(item) is int and 0 <= item < len(ASSUMPTIONS) for item in assumptions)
-        ):
+        """The tuning in a JSON object, which a user may have edited."""
+        weight = float(fields["launch_weight"])
+        assumptions = tuple(fields["assumptions"])
+        are_known = all(type(number) is int and 0 <= number < len(ASSUMPTIONS) for number in assumptions)
+        if not (are_known and 0 <= weight < _GREATEST_LAUNCH_WEIGHT):
             raise ValueError("a result is out of range")
         return Tuning(weight, assumptions)
 
 
 def tune(computation: Computation, level: int, build: Callable[[Tuning], Program]) -> Tuning:
-    arrays = [
-        np.zeros(buffer.shape, buffer.dtype.numpy) for buffer in computation.inputs + computation.outputs
-    ]
+    """The quickest tuning among those that `level` tries, timed on inputs of zeros."""
+    buffers = computation.inputs + computation.outputs
+    arrays = [np.zeros(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
     tensors = [array.ctypes.data for array in arrays]
 
+    def launch_seconds(program: Program) -> Array:
+        return np.asarray(np.min([program.profile(tensors) for _ in range(TIMED_RUNS)], axis=0))
+
     def tuned(weight: float) -> Tuning:
-        check_cancelled()
-        first = build(Tuning(weight))
-        count, others = len(first.workloads), range(1, ASSUMPTIONS_BY_LEVEL[level])
-        programs = itertools.chain([first], (build(Tuning(weight, [number] * count)) for number in others))
-        seconds = [np.min([program.profile(tensors) for _ in range(TIMED_RUNS)], 0) for program in programs]
-        return Tuning(weight, tuple(np.argmin(seconds, 0).tolist()))
+        seconds = [launch_seconds(build(Tuning(weight)))]
+        launch_count = len(seconds[0])
+        for number in range(1, ASSUMPTIONS_BY_LEVEL[level]):
+            seconds.append(launch_seconds(build(Tuning(weight, [number] * launch_count))))
+        return Tuning(weight, tuple(np.argmin(seconds, axis=0).tolist()))
 
     def latency(tuning: Tuning) -> float:
-        program, times = build(tuning), []
+        program = build(tuning)
+        times = []
         for _ in range(TIMED_RUNS):
             start = time.perf_counter()
             program.run(tensors)
@@ -108,7 +130,7 @@ class TuningFile:
             ) from error
 
     def add(self, key: str, tuning: Tuning) -> None:
-        """What other processes have added since it was read stays."""
+        """Write a result to the file, keeping those that other processes have added since it was read."""
         self.results = self._read() | self.results | {key: tuning}
         partial = self._path.with_name(f"{self._path.name}.{os.getpid()}.partial")
         try:

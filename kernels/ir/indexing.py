@@ -63,8 +63,15 @@ def _rejoin(position: Expr) -> Expr:
 
 
 def unflatten(position: Expr, shape: Shape) -> tuple[Expr, ...]:
-    pairs = zip(row_major_strides(shape), shape, strict=True)
-    return tuple(position // max(stride, 1) % max(extent, 1) for stride, extent in pairs)
+    """The indices of a row-major position.
+
+    It divides by one axis at a time, the form that `flatten` undoes, so dense loads need no division.
+    """
+    indices = []
+    for extent in reversed(shape):
+        indices.append(position % max(extent, 1))
+        position = position // max(extent, 1)
+    return tuple(reversed(indices))
 
 
 def is_same_position(first: Expr, second: Expr) -> bool:

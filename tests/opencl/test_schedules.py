@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import DType
 from litekiln.kernels.ir.expression import FLOAT32, INT32, INT64, as_index, cast, clamp, load
 from litekiln.kernels.ir.indexing import load_padded
@@ -18,7 +19,8 @@ INT8, UINT8, INT16 = DType.INT8, DType.UINT8, DType.INT16
 def convolve(sketch, source, outputs, taps=1, groups=1, stride=1, dilation=1, weights=None, dtype=None):
     """With padding, a bias, and for integers zero points."""
     batch, height, width, channels = source.shape
-    is_float, shape = source.dtype.is_float, (batch, -(-height // stride), -(-width // stride), outputs)
+    is_float = source.dtype.is_float
+    shape = (batch, ceil_divide(height, stride), ceil_divide(width, stride), outputs)
     weights = weights or sketch.weights((outputs, taps, taps, channels // groups), source.dtype)
     sums = FLOAT32 if is_float else INT64 if source.dtype is INT16 else INT32
     bias = sketch.weights((outputs,), FLOAT32 if is_float else INT16)
