@@ -14,6 +14,8 @@ from platformdirs import user_cache_path
 from litekiln.graph.builtins import BUILTIN_NUMBERS
 from litekiln.graph.errors import InvalidArgumentError
 from litekiln.graph.specs import SPECS
+from litekiln.kernels.backend import TRACE
+from litekiln.kernels.cache import DEFAULT_SIZE_LIMIT
 
 BACKENDS = ("CpuAcc", "GpuAcc", "CpuRef")
 MAX_THREADS = 64
@@ -54,7 +56,7 @@ def _path(kind: str) -> Values:
 _BOOL = _one_of({"true": True, "false": False, "1": True, "0": False})
 _FLAG = _one_of({"true": True, "false": False, "1": True, "0": False, "on": True, "off": False})
 _LEVELS = {
-    "trace": logging.DEBUG,
+    "trace": TRACE,
     "debug": logging.DEBUG,
     "info": logging.INFO,
     "warning": logging.WARNING,
@@ -116,6 +118,11 @@ class Options:
         lambda: user_cache_path("litekiln"),
         "Where compiled code and packed weights are kept. By default it is `~/.cache/litekiln`.",
     )
+    cache_size: int = _option(
+        _whole_number("a whole number of MiB", 2**32),
+        DEFAULT_SIZE_LIMIT >> 20,
+        "The most that the cache keeps on disk. What was used least recently goes first.",
+    )
     cached_network_filepath: Path | None = _option(
         _FILE, None, "Keep the cache in the directory `FILE.litekiln`, unless `cache-dir` is given."
     )
@@ -160,7 +167,7 @@ class Options:
     memory_import: bool | None = _ignored(_BOOL, "CpuAcc always works on TfLite's own buffers; remove it.")
     enable_fast_math: bool | None = _ignored(
         _BOOL,
-        "No kernel has a less exact method; on a GPU, `reduce-fp32-to-fp16` trades precision for speed.",
+        "CpuAcc always keeps float32's accuracy; on a GPU, `reduce-fp32-to-fp16` trades precision for speed.",
     )
     save_cached_network: bool | None = _ignored(
         _BOOL, "The cache is always saved; `cache-dir` moves it or turns it off."

@@ -16,6 +16,8 @@ from litekiln.kernels.ir.buffer import Buffer
 if TYPE_CHECKING:
     from litekiln.kernels.ir.primitives import Computation
 
+TRACE = 5  # the logging level at which a back end prints its intermediate forms
+
 _EntryFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
 
 

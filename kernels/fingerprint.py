@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import os
 import sys
 from collections.abc import Iterator
 
 import llvmlite
+from blake3 import blake3
 
 # These are top-level folders of the repository, so an editable install may leave them beside the top package.
 _SIBLING_PACKAGES = ("cli", "graph", "kernels", "opencl", "parsers")
@@ -19,7 +19,7 @@ _SIBLING_PACKAGES = ("cli", "graph", "kernels", "opencl", "parsers")
 def compiler_fingerprint() -> str:
     """A hash of every module of the package, of its version, of LLVM's and of the architecture."""
     package = sys.modules["litekiln"]  # it lies above this layer, so it is not imported
-    digest = hashlib.sha256(f"{package.__version__} {llvmlite.__version__} {os.uname().machine}".encode())
+    digest = blake3(f"{package.__version__} {llvmlite.__version__} {os.uname().machine}".encode())
     parent = os.path.dirname(os.path.dirname(__file__))
     folders = [package.__path__[0], *(os.path.join(parent, name) for name in _SIBLING_PACKAGES)]
     for folder in folders:

@@ -95,7 +95,7 @@ class Backends:
     """
 
     def __init__(self, options: Options) -> None:
-        self.cache = Cache(options.cache_dir)
+        self.cache = Cache(options.cache_dir, options.cache_size << 20, is_published=_is_compiling_only.get())
         self._options = options
         self._started: dict[str, Backend] = {}
         self._warned: set[str] = set()

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from blake3 import blake3
 
 from litekiln.graph.model import ABSENT, Graph, Tensor
 from litekiln.graph.tensor import Array
+from litekiln.kernels.blobs import as_bytes
 
 
 def digest_nodes(graph: Graph, nodes: Sequence[int]) -> str:
     """Covers all that a lowering sees of these nodes, but for the shapes that can change."""
-    digest, tensors = hashlib.sha256(), set[int]()
+    digest, tensors = blake3(), set[int]()
     for node in nodes:
         operator = graph.operators[node]
         digest.update(repr((node, operator)).encode())
@@ -22,7 +23,7 @@ def digest_nodes(graph: Graph, nodes: Sequence[int]) -> str:
         for part in _parts(graph.tensors[index]):
             if isinstance(part, np.ndarray):
                 digest.update(b"%d:" % part.nbytes)
-                digest.update(np.ascontiguousarray(part.reshape(-1)).view(np.uint8).data)
+                digest.update(as_bytes(part).data)
             else:
                 digest.update(repr(part).encode())
     return digest.hexdigest()

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from litekiln.kernels.backend import TRACE
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.primitives import Computation, Primitive
 from litekiln.kernels.passes.cleanup import drop_unused, see_through_views
@@ -20,7 +21,6 @@ SIMPLIFY: tuple[Pass, ...] = (open_scans, see_through_views, absorb_padding, unr
 # Elementwise work goes to the producer, where it is free, before other maps can draw it away.
 FUSE: tuple[Pass, ...] = (inline_elementwise, fuse_epilogues, see_through_views, inline_maps, fuse_epilogues)
 
-TRACE = 5
 _logger = logging.getLogger("litekiln.passes")
 
 

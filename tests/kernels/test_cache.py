@@ -1,8 +1,9 @@
 import errno
-import gc
 import os
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -36,17 +37,13 @@ class Recipe:
         return artifact
 
 
-def mapped(directory):
-    gc.collect()
-    return Path("/proc/self/maps").read_text().count(str(directory))
-
-
-def test_an_artifact_is_built_once_and_mapped_while_it_is_held(tmp_path):
+def test_an_artifact_is_built_once_and_held_once(tmp_path):
     recipe = Recipe()
-    artifacts = [recipe.fetch(Cache(tmp_path)) for _ in range(3)]
-    assert (recipe.builds, mapped(tmp_path)) == (1, 1)
-    artifacts.clear()
-    assert mapped(tmp_path) == 0
+    first, second = (recipe.fetch(Cache(tmp_path)).blobs[2] for _ in range(2))
+    assert (recipe.builds, first is second) == (1, True)
+    freed = weakref.ref(first)
+    del first, second
+    assert freed() is None
 
 
 @pytest.mark.parametrize("is_on_disk", [True, False])
@@ -117,11 +114,44 @@ def test_a_full_or_read_only_disk_still_serves_what_it_has(tmp_path, monkeypatch
     assert not list(tmp_path.glob("*.partial"))
 
 
-def test_blobs_are_never_mapped_as_code_so_noexec_does_not_matter(tmp_path):
-    artifact = Recipe().fetch(Cache(tmp_path))
-    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
-    assert artifact.blobs
-    assert [line.split()[1] for line in lines] == ["r--s"]
+def test_overwriting_the_files_changes_nothing_that_is_in_use(tmp_path):
+    recipe = Recipe()
+    recipe.fetch(Cache(tmp_path))
+    artifact = recipe.fetch(Cache(tmp_path))
+    for path in tmp_path.iterdir():
+        path.write_bytes(b"")
+    assert recipe.builds == 1
+    np.testing.assert_array_equal(artifact.blobs[2], recipe.blobs()[2])
+
+
+def test_files_are_private_until_they_are_published(tmp_path):
+    def modes():
+        return {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
+
+    recipe = Recipe()
+    recipe.fetch(Cache(tmp_path))
+    assert modes() == {0o600}
+    recipe.fetch(Cache(tmp_path, is_published=True))
+    Recipe(1).fetch(Cache(tmp_path, is_published=True), "new")
+    assert (recipe.builds, modes()) == (1, {0o644})
+
+
+def test_an_artifact_over_the_limit_evicts_nothing(tmp_path):
+    def large():
+        return Artifact({}, [np.ones(200_000, np.uint8)])
+
+    Recipe().fetch(Cache(tmp_path))
+    before = set(tmp_path.iterdir())
+    assert Cache(tmp_path, size_limit=150_000).fetch("large", large).blobs[0].sum() == 200_000
+    assert set(tmp_path.iterdir()) == before
+    with pytest.raises(OSError, match="larger than `cache-size`"):
+        Cache(tmp_path, size_limit=150_000, is_published=True).fetch("large", large)
+
+
+def test_the_cache_never_fills_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_blocks=1000, f_bavail=20, f_frsize=4096))
+    Recipe().fetch(Cache(tmp_path))
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_least_recently_used_go_first_and_other_files_stay(tmp_path):
