@@ -29,6 +29,24 @@ _TYPE_NUMBERS = {
 C_TYPES = {in_c: dtype for dtype, (in_c, _) in _TYPE_NUMBERS.items()}
 FILE_TYPES = {in_file: dtype for dtype, (_, in_file) in _TYPE_NUMBERS.items()}
 
+# The types that DType calls OTHER, by their numbers in C.
+_OTHER_TYPES = {
+    8: "complex64",
+    12: "complex128",
+    13: "uint64",
+    15: "variant",
+    19: "bfloat16",
+    20: "int2",
+    21: "uint4",
+    22: "float8_e4m3fn",
+    23: "float8_e5m2",
+}
+
+
+def c_type_name(number: int) -> str:
+    """The name of any TfLiteType, for a message."""
+    return str(C_TYPES.get(number) or _OTHER_TYPES.get(number) or f"number {number}")
+
 
 def file_type_number(dtype: DType) -> int:
     if dtype not in _TYPE_NUMBERS:

@@ -47,6 +47,7 @@ class Tensor:
     sparsity: Sparsity | None = None
     blockwise: Blockwise | None = None
     calibration: tuple[Array, Array] | None = None  # the least and greatest values that a quantizer saw
+    type_name: str = ""  # what the elements really are, where `info.dtype` is OTHER
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,9 @@ def check_options(operator: Operator) -> None:
 def checked_info(tensor: Tensor, shape: Shape) -> TensorInfo:
     """The tensor at this shape, without quantization that means nothing; or an UnsupportedError."""
     info = TensorInfo(shape, tensor.info.dtype, tensor.info.quantization)
-    require(info.dtype not in _OPAQUE_TYPES, f"tensors of type {info.dtype} are not supported")
+    require(
+        info.dtype not in _OPAQUE_TYPES, f"tensors of type {tensor.type_name or info.dtype} are not supported"
+    )
     require(info.rank <= MAX_RANK, f"rank {info.rank} is over the limit of {MAX_RANK}")
     require(min(shape, default=0) >= 0, f"the shape {shape} has a negative size")
     require(info.size * info.dtype.size <= MAX_TENSOR_BYTES, f"the shape {shape} is over the limit of 2 GiB")

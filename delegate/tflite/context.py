@@ -10,7 +10,7 @@ import numpy as np
 
 from litekiln.graph.builtins import CUSTOM, builtin_name
 from litekiln.graph.errors import ExecutionError, UnsupportedError
-from litekiln.graph.fields import C_TYPES
+from litekiln.graph.fields import C_TYPES, c_type_name
 from litekiln.graph.model import Graph, Operator, SparseLevel, Sparsity, Tensor
 from litekiln.graph.options import decode_builtin_options, decode_custom_options
 from litekiln.graph.storage import from_bytes
@@ -22,6 +22,11 @@ from litekiln.tflite.abi import constants, ffi
 _TENSOR_SIZE = ffi.sizeof("TfLiteTensor")
 _STRIDES = range(_TENSOR_SIZE, _TENSOR_SIZE + 40, 8)  # a later runtime may add a few fields
 _LONGEST_ERROR = 1000  # bytes; TfLite's Python wrapper cuts a message at 1024
+_UNREAD_QUANTIZATIONS = {
+    constants.QUANTIZATION_AFFINE: "unequal numbers of scales and zero points",
+    constants.QUANTIZATION_BLOCKWISE: "blockwise quantization",
+    constants.QUANTIZATION_MULTI_AXIS: "multi-axis quantization",
+}
 _NOT_IN_PLAN = Operator("DELEGATE", (), ())
 
 
@@ -189,7 +194,7 @@ def _read_tensor(tensor: CData) -> Tensor:
     if tensor.quantization_type == constants.QUANTIZATION_AFFINE and tensor.quantization:
         quantization = _read_quantization(ffi.cast("TfLiteAffineQuantization *", tensor.quantization))
     if quantization is None and tensor.quantization_type != constants.QUANTIZATION_NONE:
-        dtype = DType.OTHER
+        dtype = DType.OTHER  # its numbers mean nothing without their scales
     info = TensorInfo(_integers(tensor.dims), dtype, quantization)
     sparsity = _read_sparsity(tensor.sparsity) if tensor.sparsity else None
     is_readable = dtype not in (DType.OTHER, DType.STRING, DType.RESOURCE)
@@ -197,11 +202,22 @@ def _read_tensor(tensor: CData) -> Tensor:
         raw = np.frombuffer(ffi.buffer(tensor.data, tensor.bytes - tensor.bytes % dtype.size), np.uint8)
         data = _read_values(raw, info, is_sparse=sparsity is not None)
     signature = _integers(tensor.dims_signature) or None
-    return Tensor(_text(tensor.name), info, data, tensor.is_variable, signature, sparsity)
+    type_name = _type_name(tensor, quantization) if dtype is DType.OTHER else ""
+    return Tensor(
+        _text(tensor.name), info, data, tensor.is_variable, signature, sparsity, type_name=type_name
+    )
+
+
+def _type_name(tensor: CData, quantization: Quantization | None) -> str:
+    """The tensor's type, with its kind of quantization if that could not be read."""
+    name, kind = c_type_name(tensor.type), tensor.quantization_type
+    if quantization is not None or kind == constants.QUANTIZATION_NONE:
+        return name
+    return f"{name} with {_UNREAD_QUANTIZATIONS.get(kind, f'quantization of kind {kind}')}"
 
 
 def _read_values(raw: Array, info: TensorInfo, is_sparse: bool) -> Array:
-    """They stay flat if they do not fit the shape, for which the lowering refuses them."""
+    """A constant's values. They stay flat if they do not fit its shape, and the lowering then refuses it."""
     raw.flags.writeable = False
     values = from_bytes(raw, info.dtype, info.size if info.dtype is DType.INT4 and not is_sparse else None)
     fits = values.size == math.prod(info.shape) and min(info.shape, default=0) >= 0
@@ -209,6 +225,7 @@ def _read_values(raw: Array, info: TensorInfo, is_sparse: bool) -> Array:
 
 
 def _read_quantization(affine: CData) -> Quantization | None:
+    """None if the scales and the zero points do not pair up."""
     scales, zero_points = _view(affine.scales, DType.FLOAT32), _view(affine.zero_points, DType.INT32)
     if not len(scales) or len(zero_points) not in (1, len(scales)):
         return None

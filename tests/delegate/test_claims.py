@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import flatbuffers
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 
-from litekiln.graph.model import Model, Operator, Signature, Tensor
+from litekiln.graph.model import Blockwise, Model, Operator, Signature, Tensor
 from litekiln.graph.tensor import DType, Quantization, TensorInfo
 from litekiln.lowering.graph_lowering import Lowering
 from litekiln.partitioning import claim
@@ -299,3 +301,26 @@ def test_xnnpack_takes_what_is_left():
     interpreter = delegated(content, options={"exclude-operators": "CONV_2D"}, **DEFAULT_RESOLVER)
     assert_matches(run_steps(interpreter, steps), run_steps(oracle(content), steps), "sum")
     assert partition_count(interpreter) == 3
+
+
+@pytest.mark.parametrize("name", ["complex64", "uint64", "bfloat16", "uint4"])
+def test_a_refusal_names_a_type_that_litekiln_lacks(name):
+    builder, x = start((4,))
+    content = model_bytes(builder.finish([builder.add("CAST", [x], dtype=DType.INT32)]))
+    stored = schema.ModelT.InitFromPackedBuf(content)
+    stored.subgraphs[0].tensors[x].type = getattr(schema.TensorType, name.upper())
+    packer = flatbuffers.Builder()
+    packer.Finish(stored.Pack(packer), b"TFL3")
+    with observe() as observation:
+        delegated(bytes(packer.Output()))
+    assert observation.claims[0].refusals == {0: f"tensors of type {name} are not supported"}
+
+
+def test_a_refusal_names_a_quantization_that_litekiln_lacks():
+    builder, x = start((1, 64))
+    blocks = Blockwise(builder.constant(np.ones((4, 2), np.float16)), -1, 32)
+    weights = builder.constant(np.ones((4, 64), np.float32))
+    graph = builder.finish([builder.add("FULLY_CONNECTED", [x, weights, -1])])
+    values = np.ones((4, 64), np.int8)
+    graph.tensors[weights] = Tensor("", TensorInfo(values.shape, DType.INT4), values, blockwise=blocks)
+    assert_refused(graph, "^tensors of type int4 with blockwise quantization are not supported$")
