@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from litekiln.analysis.comparison import Comparison
-from litekiln.analysis.session import Session, Subject
+from litekiln.analysis.session import Session, Subject, stock_options
 from litekiln.analysis.timing import Timing, race
 from litekiln.cli.flags import add_delegate_options, add_json, add_seconds, delegate_options, thread_count
 from litekiln.cli.inputs import add_inputs, read_inputs
@@ -116,7 +116,9 @@ class _Bench:
         for name in runners:
             self._show(f"checking {name}")
             checks[name] = Comparison(subject, runners[name], inputs, max(arguments.threads))
-        everyone: dict[str, dict[str, str] | None] = {STOCK: None, **runners}
+        everyone: dict[str, dict[str, str] | None] = {STOCK: stock_options(subject), **runners}
+        if (stock := everyone[STOCK]) and arguments.operator_files:  # for the process that measures loading
+            stock["operator-files"] = arguments.operator_files
         rows = []
         for threads in arguments.threads:
             sessions = [Session(subject, options, threads) for options in everyone.values()]

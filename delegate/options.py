@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from platformdirs import user_cache_path
 
 from litekiln.graph.builtins import BUILTIN_NUMBERS
-from litekiln.graph.errors import InvalidArgumentError
-from litekiln.graph.specs import SPECS
+from litekiln.graph.errors import InvalidArgumentError, LitekilnError
 from litekiln.kernels.backend import TRACE
 from litekiln.kernels.cache import DEFAULT_SIZE_LIMIT
 
@@ -44,13 +43,37 @@ def _list_of(item: Values, least: int = 0) -> Values:
 
 
 def _whole_number(description: str, stop: int) -> Values:
-    return Values(description, lambda text: range(stop).index(int(text)))
+    def parse(text: str) -> int:
+        if not 0 <= int(text) < stop:
+            raise ValueError(text)
+        return int(text)
+
+    return Values(description, parse)
 
 
 def _path(kind: str) -> Values:
     return Values(
         f"{kind}, or none", lambda text: None if text.lower() in ("", "none") else Path(text).absolute()
     )
+
+
+def _operator_name(text: str) -> str:
+    if text.upper() in BUILTIN_NUMBERS:
+        return text.upper()
+    from litekiln.lowering.registry import DEFINITIONS, find_custom
+
+    if find_custom(text):
+        return text
+    return {name.lower(): name for name in DEFINITIONS}[text.lower()]
+
+
+def _operator_file(text: str) -> Path:
+    """The file is run at once, so that later options and every command know its operators."""
+    from litekiln.lowering.registry import run_operator_file
+
+    path = Path(text).absolute()
+    run_operator_file(path)
+    return path
 
 
 _BOOL = _one_of({"true": True, "false": False, "1": True, "0": False})
@@ -63,9 +86,7 @@ _LEVELS = {
     "error": logging.ERROR,
     "fatal": logging.CRITICAL,
 }
-_OPERATOR = _one_of({code: code for code in (*BUILTIN_NUMBERS, *SPECS)})._replace(
-    description="operator names, such as CONV_2D"
-)
+_OPERATOR = Values("operator names, such as CONV_2D", _operator_name)
 _NAME = Values("a name", lambda text: text or None)
 _NUMBER = _whole_number("a whole number", 2**32)
 _FILE, _DIRECTORY = _path("a file"), _path("a directory")
@@ -134,6 +155,11 @@ class Options:
     )
     claim_small_fragments: bool = _option(
         _BOOL, False, "Also take fragments that are too small to be faster than TfLite."
+    )
+    operator_files: tuple[Path, ...] = _option(
+        _list_of(Values("Python files", _operator_file)),
+        (),
+        "Files that define custom operators. Each is run.",
     )
     exclude_operators: tuple[str, ...] = _option(_list_of(_OPERATOR), (), "Operators that stay with TfLite.")
     exclude_nodes: tuple[int, ...] = _option(
@@ -204,6 +230,8 @@ def parse_options(given: Mapping[str, str]) -> Options:
         try:
             if text is not None:
                 parsed[option.name] = values.parse(text.strip())
+        except LitekilnError:
+            raise
         except (ValueError, LookupError):
             raise InvalidArgumentError(f"{source} is {text!r}; it takes {values.description}") from None
     # Arm NN's own cache may still be at that path, and must stay sound for a user who goes back.

@@ -3,12 +3,15 @@ import os
 import shutil
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from litekiln.graph.errors import BackendUnavailableError
+from litekiln.graph.specs import SPECS
 from litekiln.kernels.cache import Cache
 from litekiln.kernels.cpu.targets.catalogue import runnable_targets
+from litekiln.lowering import registry
 from litekiln.options import Options
 from litekiln.partitioning.backends import create_backend
 
@@ -92,4 +95,11 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("LITEKILN_CACHE_DIR", "none")
+        yield
+
+
+@pytest.fixture
+def private_operators():
+    """What a test defines is forgotten after it."""
+    with mock.patch.dict(registry.DEFINITIONS), mock.patch.dict(SPECS):
         yield

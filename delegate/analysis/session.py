@@ -17,6 +17,7 @@ from litekiln.graph.errors import ExecutionError, InvalidArgumentError
 from litekiln.graph.model import Graph, Model, Signature, Tensor
 from litekiln.graph.reader import read_model
 from litekiln.graph.tensor import Array, DType, Shape
+from litekiln.lowering.registry import DEFINITIONS, is_user_defined
 from litekiln.partitioning.claim import Claim
 from litekiln.plugin import observe
 
@@ -98,6 +99,22 @@ class Subject:
         return arrays
 
 
+def stock_options(subject: Subject, is_reference: bool = False) -> dict[str, str] | None:
+    """The options with which the delegate runs only user-defined operators; None if there are none.
+
+    That is the nearest thing to stock TfLite that can run such a model.
+    """
+    if not any(
+        is_user_defined(operator) for graph in subject.model.subgraphs for operator in graph.operators
+    ):
+        return None
+    return {
+        "backends": "CpuRef" if is_reference else "CpuAcc",
+        "exclude-operators": ",".join(name for name, (spec, _) in DEFINITIONS.items() if not spec.is_custom),
+        "disable-tflite-runtime-fallback": "false",
+    }
+
+
 class Session:
     """With `options` of None it is stock TfLite. `is_reference` chooses TfLite's reference kernels."""
 
@@ -111,6 +128,8 @@ class Session:
         is_timed: bool = False,
     ) -> None:
         self.subject = subject
+        if options is None:
+            options = stock_options(subject, is_reference)
         with runtime_errors("load the model"), observe(is_timed) as self.observation:
             self.interpreter = Interpreter(
                 model_content=subject.content,

@@ -15,6 +15,7 @@ from litekiln.graph.specs import infer_shapes
 from litekiln.graph.tensor import Array, DType, Shape, TensorInfo
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.digest import digest_primitives
 from litekiln.kernels.ir.primitives import Computation, Primitive
 from litekiln.lowering.limits import check_options, checked_info
 from litekiln.lowering.node import Input, Node, Operand, require
@@ -41,6 +42,7 @@ class Lowering:
         self.shapes = dict(shapes or {})  # gains each output for which the shape rule passes
         self.inputs: dict[int, Buffer] = {}
         self.primitives: list[Primitive] = []
+        self.fingerprints: list[str] = []  # of what each user-defined operator built, for the cache key
         self._values = values or {}
         self._tensors: dict[int, Input] = {}
         self._chain_lengths: dict[int, int] = {}
@@ -62,7 +64,11 @@ class Lowering:
         shared = ChainMap[Hashable, object]({}, self._shared)  # a refused node must leave nothing in it
         node = Node(operator, operands, outputs, Builder(origin=(index,)), intermediates, shared=shared)
         result = support.validate(node)
-        self._define(operator, outputs, [result] if isinstance(result, Buffer) else result)
+        results = [result] if isinstance(result, Buffer) else result
+        self._define(operator, outputs, results)
+        if support.is_user_defined:
+            sources = [operand.buffer for operand in operands if operand]
+            self.fingerprints.append(digest_primitives(sources, node.build.primitives, results))
         self.primitives += node.build.primitives
         self._shared.update(shared.maps[0])
         for position, value in node.updates.items():

@@ -115,8 +115,9 @@ Validator = Callable[[Node], Buffer | Sequence[Buffer]]
 
 @dataclass(frozen=True)
 class Support:
-    """A row of the operator table. `types` and `limits` are the text of its row in the manual."""
+    """How litekiln runs an operator. `types` and `limits` are the text of its row in the manual."""
 
     validate: Validator  # returns the outputs' buffers, or raises UnsupportedError
     types: str
     limits: str = ""
+    is_user_defined: bool = False  # then the cache knows nothing of its code

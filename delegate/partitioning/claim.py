@@ -14,7 +14,7 @@ from litekiln.graph.tensor import Shape
 from litekiln.kernels.ir.costs import bytes_moved, multiplies
 from litekiln.lowering.graph_lowering import Lowering
 from litekiln.lowering.limits import MAX_NODES
-from litekiln.lowering.registry import DEFINITIONS
+from litekiln.lowering.registry import DEFINITIONS, is_user_defined
 from litekiln.options import Options
 
 # Stand-ins for the free axes of a model whose stored shapes are placeholders at which it cannot run.
@@ -22,8 +22,13 @@ TRIAL_SIZES = (256, 4096)
 
 # A rough model of TfLite's own time, in nanoseconds. A fragment must take longer there than its boundary
 # costs: splitting XNNPACK's partition in two, or compiling again whenever the data gives it a new shape.
-NODE_COST, MULTIPLY_COST, BYTE_COST = 100, 0.02, 0.05
-BOUNDARY_COST, RECOMPILING_COST = 1_000, 100_000
+NODE_COST = 100
+MULTIPLY_COST = 0.02
+BYTE_COST = 0.05
+BOUNDARY_COST = 1_000
+RECOMPILING_COST = 100_000
+
+_EXCLUDED = "an option excludes it"
 
 _logger = logging.getLogger("litekiln")
 
@@ -102,7 +107,16 @@ def decide(subgraph: Subgraph, options: Options, preview: Callable[[Sequence[int
         if not is_strict and not _trial_shapes(subgraph.graph, 1):  # placeholder sizes say nothing of costs
             _leave_small_fragments(claim, preview([n for n in claim.nodes if not claim.is_static(n)]))
         _leave_shared_constants(claim)
+        _warn_of_refused_user_operators(claim)
     return claim
+
+
+def _warn_of_refused_user_operators(claim: Claim) -> None:
+    """TfLite is about to fail on such a node, and will say only that its operator is unresolved."""
+    for node, reason in claim.refusals.items():
+        operator = claim.graph.operators[node]
+        if reason != _EXCLUDED and is_user_defined(operator):
+            _logger.warning("node %d (%r) stays with TfLite: %s", node, operator.code, reason)
 
 
 def _reason_to_claim_nothing(subgraph: Subgraph) -> str:
@@ -159,7 +173,7 @@ def _try_nodes(subgraph: Subgraph, options: Options, shapes: Mapping[int, Shape]
             claim.refusals[node] = reason
             continue
         if node in options.exclude_nodes or operator.code in options.exclude_operators:
-            claim.refusals[node] = "an option excludes it"
+            claim.refusals[node] = _EXCLUDED
         claim.costs[node] = NODE_COST + sum(
             MULTIPLY_COST * multiplies(primitive) + BYTE_COST * bytes_moved(primitive)
             for primitive in lowering.primitives[first:]
@@ -190,7 +204,7 @@ def _note_constants(claim: Claim, lowering: Lowering, operator: Operator, is_cla
     """Later nodes may rely on a constant only if it is one at every shape and in every partition."""
     tensors = claim.graph.tensors
     varying = {i for i in operator.inputs if i != ABSENT and tensors[i].data is None} - claim.static
-    if not varying:
+    if not varying and not operator.is_custom:  # a static node may be left to TfLite, which needs a kernel
         claim.static.update(operator.outputs)
     elif is_claimed and (operator.code in ("SHAPE", "RANK") or varying <= claim.shape_values):
         claim.shape_values.update(operator.outputs)
@@ -215,6 +229,8 @@ def _leave_small_fragments(claim: Claim, fragments: Sequence[Fragment]) -> None:
     # Beside these, XNNPACK may run a fragment with no boundary. Beside the others, claiming costs no time.
     joinable = {node for node in left if claim.graph.operators[node].code in DEFINITIONS}
     for fragment in fragments:
+        if any(claim.graph.operators[node].is_custom for node in fragment.nodes):
+            continue  # TfLite may have no kernel for it
         before = {subgraph.writers.get(tensor) for tensor in fragment.inputs} & left
         if not before or not claim.shape_values.isdisjoint(fragment.outputs):
             continue

@@ -193,7 +193,9 @@ class Partition:
         written = [tensor for tensor, output in outputs.items() if all(output.shape)]
         arguments = (*lowering.inputs, *written)
         inner = self.monitor.inner_tensors(lowering, written) if self.monitor else []
-        key = hashlib.sha256(repr((self._digest, arguments, inner, inputs)).encode()).hexdigest()
+        key = hashlib.sha256(
+            repr((self._digest, lowering.fingerprints, arguments, inner, inputs)).encode()
+        ).hexdigest()
         computation = lowering.computation(written + inner)
         lowered = time.perf_counter()
         backend, program = self._backends.compile(computation, key, self._failed_backends)

@@ -154,7 +154,8 @@ def constant(value: float, dtype: DType) -> Expr:
     if dtype.is_float:
         with np.errstate(over="ignore"):
             return node(Op.CONSTANT, dtype, (), float(dtype.numpy.type(value)), (0, 0))
-    assert value == int(value), f"{value} is not an integer"
+    if value != int(value):
+        raise TypeError(f"{value} is not of type {dtype}; cast() the other operand to a float")
     least, greatest = dtype.limits
     whole = (int(value) - least) % (greatest - least + 1) + least
     return node(Op.CONSTANT, dtype, (), whole, (whole, whole))
@@ -208,7 +209,8 @@ def apply(op: Op, *operands: Operand) -> Expr:
     """An arithmetic operation. Python numbers take the type of the other operands."""
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
     args = tuple(item if isinstance(item, Expr) else constant(item, dtype) for item in operands)
-    assert all(arg.dtype is dtype for arg in args), f"{op.value} mixes {[arg.dtype for arg in args]}"
+    if any(arg.dtype is not dtype for arg in args):
+        raise TypeError(f"{op.value} mixes {' and '.join(arg.dtype for arg in args)}; cast() one operand")
     return operation(op, BOOL if op in COMPARISONS else dtype, args)
 
 
@@ -362,7 +364,8 @@ def linear_sum(terms: Terms, offset: int, dtype: DType = INT32) -> Expr:
 
 def _simplify_division(op: Op, value: Expr, divisor: int) -> Expr | None:
     """Take the multiples of the divisor out, which undoes the flattening of indices."""
-    assert divisor > 0
+    if divisor <= 0:
+        raise ValueError(f"// and % take a positive divisor, not {divisor}")
     if value.bounds == value.dtype.limits or value.uses & USES_CHECK:
         return None
     terms, offset = linear_form(value)
