@@ -60,6 +60,8 @@ class Judge:
     def differences(self, results: Sequence[Array]) -> list[Difference]:
         """Trials only widen the bounds, so they stop as soon as the results lie within them."""
         found = self.strict_differences(results)
+        if all(each.agrees for each in found):
+            return found
         doubtful = [place for place in self._inexact_outputs() if not found[place].agrees]
         while doubtful:
             has_more_trials = next(self._trials, False)
@@ -76,12 +78,13 @@ class Judge:
     def _inexact_outputs(self) -> list[int]:
         """Their positions. For a NaN or an infinity, any operator may follow stock TfLite."""
         inexact = inexact_tensors(self._subject.model, self._subject.entry.subgraph)
-        are_finite = all(np.isfinite(values).all() for values in self._inputs if values.dtype.kind == "f")
-        return [
-            place
-            for place, tensor in enumerate(self._subject.graph.outputs)
-            if is_numeric(self.expected[place]) and (tensor in inexact or not are_finite)
-        ]
+        are_inputs_finite = all(map(_is_finite, self._inputs))
+        places = []
+        for place, tensor in enumerate(self._subject.graph.outputs):
+            is_finite = are_inputs_finite and _is_finite(self._stock_or_expected(place))
+            if is_numeric(self.expected[place]) and (tensor in inexact or not is_finite):
+                places.append(place)
+        return places
 
     def _leeway(self, place: int) -> Leeway:
         return Leeway(self._stock_or_expected(place), self._spreads[place])
@@ -128,3 +131,7 @@ class Judge:
                 rounding = self._tolerance * NOISE_PER_TOLERANCE * typical(magnitudes(want))
                 spread = _SPREAD_PER_MEDIAN_ERROR * stock_error + rounding
                 self._spreads[place] = np.maximum(self._spreads[place], spread)
+
+
+def _is_finite(values: Array) -> bool:
+    return values.dtype.kind not in "fc" or bool(np.isfinite(values).all())

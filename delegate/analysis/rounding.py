@@ -54,6 +54,7 @@ def inexact_tensors(model: Model, subgraph: int) -> set[int]:
         reaches_inexact = are_others_inexact and operator.code in _REACH_OTHER_SUBGRAPHS
         if reaches_inexact or _is_inexact(operator, graph) or inexact.intersection(operator.inputs):
             inexact.update(set(operator.outputs) - {ABSENT})
+            inexact.update(_state_of(operator, graph))
     return inexact
 
 
@@ -65,6 +66,11 @@ def with_noise(model: Model, shape_of: Callable[[int, int], Shape], tolerance: f
         for number, graph in enumerate(model.subgraphs)
     ]
     return replace(model, subgraphs=subgraphs)
+
+
+def _state_of(operator: Operator, graph: Graph) -> list[int]:
+    """The inputs that a recurrent operator also writes."""
+    return [index for index in operator.inputs if index != ABSENT and graph.tensors[index].is_variable]
 
 
 def _input_types(operator: Operator, graph: Graph) -> set[DType]:

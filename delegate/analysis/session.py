@@ -128,6 +128,7 @@ class Session:
         is_timed: bool = False,
     ) -> None:
         self.subject = subject
+        entry = subject.entry  # first, since the reader explains a bad file better than TfLite does
         if options is None:
             options = stock_options(subject, is_reference)
         with runtime_errors("load the model"), observe(is_timed) as self.observation:
@@ -137,7 +138,7 @@ class Session:
                 num_threads=threads,
                 experimental_op_resolver_type=OpResolverType["BUILTIN_REF" if is_reference else "AUTO"],
             )
-        self._entry = Subgraph(self.interpreter, subject.entry.subgraph)
+        self._entry = Subgraph(self.interpreter, entry.subgraph)
         self._is_allocated = False
         self.invoke = self._entry.invoke  # again, on the same inputs
 

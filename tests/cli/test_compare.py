@@ -8,6 +8,7 @@ from litekiln.lowering.graph_lowering import Lowering
 from litekiln.lowering.registry import DEFINITIONS
 from tests.delegate.diagnostics.support import chain, loop, two_signatures
 from tests.delegate.models import convolve, quantized_network, split_network, start
+from tests.delegate.operators.test_lstm import Lstm
 from tests.support import random_array
 
 STEPS = chain("NEG", "ABS", "NEG", "FLOOR", "NEG", "SQUARE")
@@ -93,3 +94,17 @@ def test_a_model_that_nothing_can_run_is_an_error(litekiln):
     graph = chain("NEG")
     graph.operators[0] = replace(graph.operators[0], code="Mystery", is_custom=True)
     assert "unresolved custom op" in litekiln("compare", graph).error
+
+
+def test_a_dynamic_range_lstm_and_its_state_agree(litekiln):
+    report = litekiln("compare", Lstm("dynamic", (2, 5, 17), 33).graph(), "--json").json
+    assert report["agrees"] and all(output["litekiln"]["count"] for output in report["outputs"])
+
+
+def test_an_overflow_may_give_infinity_as_in_stock_tflite(litekiln):
+    builder, x = start((64,))
+    np.save("x.npy", np.full(64, 1e30, np.float32))
+    report = litekiln(
+        "compare", builder.finish([builder.add("MUL", [x, x])]), "--input", "x.npy", "--json"
+    ).json
+    assert (report["agrees"], report["claimed"]) == (True, 1)
