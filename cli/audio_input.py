@@ -32,8 +32,8 @@ def read_samples(path: Path, shape: Shape, signature: Shape | None, may_trim_or_
     facts = f"{path} has {len(samples)} samples at {rate} Hz"
     if len(samples) != length and not may_trim_or_pad:
         raise InvalidArgumentError(
-            f"{facts}, but the input takes {length}; convert it to the rate that the model was trained on, "
-            "and if only its length is wrong, add --trim-or-pad"
+            f"{facts}, but the input takes {length}. If it takes a waveform, not features, "
+            "convert the file to the model's rate, and if only its length is wrong, add --trim-or-pad"
         )
     if len(samples) != length or layout.has_free_length:  # nothing then confirms the rate
         print(printable(f"litekiln: {facts}; check that the model expects this rate"), file=sys.stderr)
