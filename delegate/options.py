@@ -68,7 +68,7 @@ def _operator_name(text: str) -> str:
 
 
 def _operator_file(text: str) -> Path:
-    """The file is run at once, so that later options and every command know its operators."""
+    """Run a file of operators at once, so that later options and every command know them."""
     from litekiln.lowering.registry import run_operator_file
 
     path = Path(text).absolute()
@@ -89,18 +89,19 @@ _LEVELS = {
 _OPERATOR = Values("operator names, such as CONV_2D", _operator_name)
 _NAME = Values("a name", lambda text: text or None)
 _NUMBER = _whole_number("a whole number", 2**32)
-_FILE, _DIRECTORY = _path("a file"), _path("a directory")
+_FILE = _path("a file")
+_DIRECTORY = _path("a directory")
 
 
 def _option(values: Values, default: Any, meaning: str, is_ignored: bool = False) -> Any:
-    """`default` is a value, or a function that gives it."""
+    """A row of the table. `default` is a value, or a function that gives it."""
     factory = default if callable(default) else lambda: default
     row = {"values": values, "default": default, "meaning": meaning, "is_ignored": is_ignored}
     return field(default_factory=factory, metadata=row)
 
 
 def _ignored(values: Values, advice: str) -> Any:
-    """One of Arm NN's, whose job litekiln does not have."""
+    """An option of Arm NN's that is accepted, but whose job litekiln does not have."""
     return _option(values, None, advice, is_ignored=True)
 
 
@@ -209,7 +210,7 @@ class Options:
 
     @property
     def watches_inferences(self) -> bool:
-        """Then each inference goes through Python."""
+        """Whether a diagnostic option makes each inference go through Python."""
         return bool(
             self.debug_data or self.dump_dir or self.enable_internal_profiling or self.timeline_profiling
         )
@@ -219,13 +220,14 @@ TABLE = {option.name.replace("_", "-"): option for option in fields(Options)}
 
 
 def parse_options(given: Mapping[str, str]) -> Options:
-    """An option that is not given may come from a variable, such as LITEKILN_CACHE_DIR."""
+    """Check and convert the options. One that is not given may come from a variable: LITEKILN_CACHE_DIR."""
     for key in given:
         if key not in TABLE:
             raise InvalidArgumentError(f"unknown option {key!r}; the options are {', '.join(TABLE)}")
     parsed = {}
     for key, option in TABLE.items():
-        variable, values = f"LITEKILN_{option.name.upper()}", option.metadata["values"]
+        variable = f"LITEKILN_{option.name.upper()}"
+        values = option.metadata["values"]
         source, text = (key, given[key]) if key in given else (variable, os.environ.get(variable) or None)
         try:
             if text is not None:
@@ -236,11 +238,9 @@ def parse_options(given: Mapping[str, str]) -> Options:
             raise InvalidArgumentError(f"{source} is {text!r}; it takes {values.description}") from None
     # Arm NN's own cache may still be at that path, and must stay sound for a user who goes back.
     file = parsed.get("cached_network_filepath")
-    if (
-        file
-        and "cache-dir" not in given
-        and ("cached-network-filepath" in given or "cache_dir" not in parsed)
-    ):
+    # A passed option wins over a variable, and between two of a kind, cache-dir wins.
+    is_overruled = "cache-dir" in given or ("cache_dir" in parsed and "cached-network-filepath" not in given)
+    if file and not is_overruled:
         parsed["cache_dir"] = Path(f"{file}.litekiln")
     return Options(**parsed)
 

@@ -41,6 +41,6 @@ def builtin_name(number: int) -> str:
 
 
 def builtin_number(name: str) -> int | None:
-    """The inverse of `builtin_name`; None for any other name."""
+    """The code number of a builtin operator, as `builtin_name` names them; None for any other name."""
     prefix, _, digits = name.partition("_")
     return int(digits) if prefix == "BUILTIN" and digits.isdecimal() else BUILTIN_NUMBERS.get(name)

@@ -63,7 +63,9 @@ class Field:
     c_format = "i"  # in the notation of `struct`
 
     def __init__(self, name: str, default: Any = 0, since: int = 1) -> None:
-        self.name, self.default, self.since = name, default, since
+        self.name = name
+        self.default = default
+        self.since = since
 
     def checked(self, value: Any) -> Any:
         """A caller's value in the form that `Operator.options` holds."""
@@ -105,7 +107,8 @@ class Choice(Field):
 
     def __init__(self, name: str, names: Sequence[str], c_first: int = 0, since: int = 1) -> None:
         super().__init__(name, names[0], since)
-        self.names, self.c_first = names, c_first
+        self.names = names
+        self.c_first = c_first
 
     def checked(self, value: Any) -> str:
         if value not in self.names:

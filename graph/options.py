@@ -38,7 +38,8 @@ def decode_builtin_options(code: str, version: int, read: Callable[[int], bytes]
     """Decode a node's `builtin_data`, whose first n bytes `read(n)` gives; `read` is None if it is NULL."""
     if code not in SPECS:
         return {}
-    newest, layout = SPECS[code].max_version, SPECS[code].options
+    newest = SPECS[code].max_version
+    layout = SPECS[code].options
     if version > newest:
         raise UnsupportedError(f"version {version} of {code} is newer than {newest}, the last known")
     if read is None or not layout.fields:

@@ -8,7 +8,11 @@ from typing import Any
 from litekiln.graph.specs import spec_of
 from litekiln.graph.tensor import DType, TensorInfo
 
-_I4, _I8, _I16, _I32, _I64 = DType.INT4, DType.INT8, DType.INT16, DType.INT32, DType.INT64
+_I4 = DType.INT4
+_I8 = DType.INT8
+_I16 = DType.INT16
+_I32 = DType.INT32
+_I64 = DType.INT64
 
 # By the type of the main input. A runtime only checks that it knows the version, and its kernel then goes by
 # the types, so a type that is missing here still runs wherever the kernel has it.

@@ -27,7 +27,8 @@ class ReferenceProgram(Program):
         self.profile(tensors, threads)
 
     def profile(self, tensors: Sequence[int], threads: int = 1) -> list[float]:
-        computation, seconds = self._computation, []
+        computation = self._computation
+        seconds = []
         addresses = dict(zip(computation.inputs, tensors, strict=False))
         memory = {buffer: array_at(address, buffer).copy() for buffer, address in addresses.items()}
         for primitive in computation.primitives:

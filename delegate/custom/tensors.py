@@ -122,7 +122,8 @@ class Build:
         return Tensor(Buffer.constant(converted))
 
     def _reduce(self, fold: Fold, shape: Sequence[int], over: Sequence[int], formula: Formula) -> Tensor:
-        shape, over = _checked_shape(shape), _checked_shape(over)
+        shape = _checked_shape(shape)
+        over = _checked_shape(over)
         value = _element_of(formula, axes(shape + over))
         if fold is Fold.SUM and value.dtype is BOOL:
             value = cast(value, INT32)  # which counts

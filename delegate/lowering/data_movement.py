@@ -28,17 +28,15 @@ def listed(types: Types) -> str:
 
 
 def require_copyable(node: Node, types: Types, *sources: Input) -> None:
-    """The sources and the outputs have one type, which is among `types`."""
+    """Refuse the node unless the sources and its outputs have one type, which is among `types`."""
     require_type(sources[0], types)
     require_same_type(*sources, *node.outputs)
 
 
-def copied_input(node: Node, types: Types, position: int = 0, largest_rank: int | None = None) -> Input:
+def copied_input(node: Node, types: Types, position: int = 0) -> Input:
     """The input whose elements the outputs hold."""
     source = node.input(position)
     require_copyable(node, types, source)
-    is_within = largest_rank is None or len(source.shape) <= largest_rank
-    require(is_within, f"ranks above {largest_rank} are not supported")
     return source
 
 
@@ -75,8 +73,10 @@ def tabulated(table: Array, index: Expr) -> Expr:
     """table[index], as a formula if there is a simple one: back ends see through those."""
     if len(table) < 2:
         return look_up(table.astype(np.int32), index)
-    first, steps = int(table[0]), np.arange(len(table))
-    stride, repeats = int(table[1]) - first, int((table == first).sum())
+    first = int(table[0])
+    steps = np.arange(len(table))
+    stride = int(table[1]) - first
+    repeats = int((table == first).sum())
     if (table == first + steps * stride).all():
         return index * stride + first
     if (table == first + steps // repeats).all():

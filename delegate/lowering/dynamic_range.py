@@ -86,8 +86,9 @@ class QuantizedSource:
 
 
 def quantize_source(build: Builder, product: Product, sharing: Sharing) -> QuantizedSource:
-    """A zero point is known only at run time, so the padding, which holds it, is written out."""
-    source, (top, left) = product.source, product.window.before
+    """Quantise a product's source. Its padding is written out, as the zero point is not a constant."""
+    source = product.source
+    top, left = product.window.before
     ranges = _find_ranges(build, source, sharing)
 
     def element(at: Indices) -> Expr:
@@ -121,7 +122,7 @@ def lower_dynamic_range(
 
 
 def apply_activation(value: Expr, activation: str) -> Expr:
-    """For dynamic-range matrix products and LSTM cells, whose activations may be more than clamps."""
+    """Any fused activation. Only dynamic-range matrix products and LSTM cells have more than clamps."""
     if activation == "SIGN_BIT":
         return select(bitcast(value, INT32) < 0, 1.0, 0.0)
     if activation in ("TANH", "SIGMOID"):
@@ -130,14 +131,14 @@ def apply_activation(value: Expr, activation: str) -> Expr:
 
 
 def _signed(build: Builder, weights: Buffer) -> Buffer:
-    """Old converters stored symmetric int8 weights under the type uint8."""
+    """The weights as int8. Old converters stored symmetric int8 weights under the type uint8."""
     if weights.dtype is not DType.UINT8:
         return weights
     return build.map(weights.shape, DType.INT8, lambda at: load(weights, at))
 
 
 def _find_ranges(build: Builder, source: Buffer, sharing: Sharing) -> _Ranges:
-    """Values that come in pairs share a kernel, since a small layer's time goes into starting kernels."""
+    """The range of each row or image. Pairs of values share a kernel, as starting one takes time."""
     first = sharing.value
     shape = source.shape[:first] + (1,) * (source.rank - first)
     signs = np.array([-1, 1], np.float32)
@@ -192,7 +193,8 @@ def _zero_point(below: Expr, above: Expr) -> Expr:
 
 def _padded_shape(product: Product) -> Shape:
     """The source's shape, with all the padding that the window reads."""
-    (batch, *extents, channels), window = product.source.shape, product.window
+    batch, *extents, channels = product.source.shape
+    window = product.window
     taps = product.weights.shape[-3:-1]
     padded = []
     for axis, extent in enumerate(extents):
@@ -204,7 +206,8 @@ def _padded_shape(product: Product) -> Shape:
 def _negated_weight_sums(build: Builder, weights: Buffer) -> Buffer:
     """What each step of the zero point adds to a total, negated: [1 or batch, 1, 1, outputs]."""
     batch = weights.shape[0] if weights.rank == 5 else 1
-    outputs, depth = weights.shape[-4], math.prod(weights.shape[-3:])
+    outputs = weights.shape[-4]
+    depth = math.prod(weights.shape[-3:])
     shape = (batch, 1, 1, outputs)
     rows = build.view(weights, (batch, outputs, depth))
     if rows.is_constant:  # NumPy's own sum is many times as fast as folding a Reduce

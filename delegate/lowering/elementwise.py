@@ -49,7 +49,7 @@ def map_elements(node: Node, formula: Formula) -> Buffer:
 
 
 def validate_elementwise_operator(rule: Rule, node: Node, result_type: DType | None = None) -> Buffer:
-    """The output has the inputs' type, unless `result_type` is given."""
+    """Lower a node by its family's rule. The output has the inputs' type, unless `result_type` is given."""
     first = node.input(0)
     operands = [*node.inputs] if result_type else [*node.inputs, node.output]
     require_type(first, rule.plain_types + rule.quantized_types)

@@ -58,7 +58,10 @@ def scale_by(value: Expr, mantissa: Expr, exponent: Expr) -> Expr:
 
 
 def exp_of_negative(value: Expr) -> Expr:
-    """Q5 to Q0: a series about -1/8 for the last quarter, and a factor for each higher bit."""
+    """exp of a Q5 that is not positive, as a Q0.
+
+    It takes a series about -1/8 for the last quarter, and a factor for each higher bit.
+    """
     quarter = _raw(0.25, 5)
     last_quarter = (value & (quarter - 1)) - quarter
     x = (last_quarter << 5) + _raw(0.125)
@@ -73,7 +76,7 @@ def exp_of_negative(value: Expr) -> Expr:
 
 
 def _one_over_one_plus(value: Expr) -> Expr:
-    """Q0 to Q0, by three of Newton's steps in Q2."""
+    """1 / (1 + value), from a Q0 to a Q0, by three of Newton's steps in Q2."""
     half_divisor = _half_sum(value, _GREATEST)
     estimate = multiply(half_divisor, _raw(-32 / 17, 2)) + _raw(48 / 17, 2)
     for _ in range(3):
@@ -89,7 +92,9 @@ def reciprocal(value: Expr) -> Expr:
 
 def inverse_square_root(value: Expr) -> tuple[Expr, Expr]:
     """GetInvSqrtQuantizedMultiplierExp: the mantissa and the exponent (at most 0) for `scale_by`."""
-    pairs = ((leading_zeros(value) - 1) >> 1) - 1  # that bring it into [2 ** 27, 2 ** 29)
+    pairs = (
+        (leading_zeros(value) - 1) >> 1
+    ) - 1  # of bits: shifting by them brings it into [2 ** 27, 2 ** 29)
     normal = select(pairs < 0, value >> 2, value << (maximum(pairs, 0) * 2))
     half = rounding_shift(normal >> 1, 1)
     estimate = constant(_raw(1, 3), INT32)
@@ -101,15 +106,21 @@ def inverse_square_root(value: Expr) -> tuple[Expr, Expr]:
 
 
 def log_of_sum(value: Expr) -> Expr:
-    """Q12, at least one, to Q5: a rational function of the significand, scaled in steps of sqrt(2)."""
-    root_half, quarter = _raw(0.5**0.5), _raw(0.25, 6)
-    zeros, scaled_zeros = leading_zeros(value), leading_zeros(multiply(value, root_half))
+    """The logarithm of a Q12 that is at least one, as a Q5.
+
+    It is a rational function of the significand, which is scaled in steps of sqrt(2).
+    """
+    root_half = _raw(0.5**0.5)
+    quarter = _raw(0.25, 6)
+    zeros = leading_zeros(value)
+    scaled_zeros = leading_zeros(multiply(value, root_half))
     odd = _saturating_shift(multiply(value << (zeros - 1), root_half), 1)
     even = select(scaled_zeros > zeros, _GREATEST, value << (scaled_zeros - 1))
     significand = minimum(odd, even)
     octaves = maximum(((SUM_BITS - zeros) << 25) + quarter, ((SUM_BITS + 1 - scaled_zeros) << 25) - quarter)
     centre = _raw(1 / _FOURTH_ROOT_OF_TWO)
-    mean, offset = _half_sum(significand, centre), (significand - centre) * 2
+    mean = _half_sum(significand, centre)
+    offset = (significand - centre) * 2
     square = multiply(offset, offset)
     cubic = multiply(multiply(offset, square), _raw(11 / 240 * _FOURTH_ROOT_OF_TWO))
     series = offset + multiply(square, _raw(_FOURTH_ROOT_OF_TWO / 20))

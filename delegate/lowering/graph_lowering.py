@@ -26,7 +26,7 @@ LONGEST_LAZY_CHAIN = 16
 
 
 class Lowering:
-    """Operators are added in an order in which they can run.
+    """Collects the primitives of a graph's nodes, which are added in an order in which they can run.
 
     A tensor that none of them writes has its shape from `shapes` or else from the graph. It is an input of
     the computation unless it is a constant, is in `values`, or is empty.
@@ -94,7 +94,7 @@ class Lowering:
         self._tensors.pop(tensor, None)
 
     def computation(self, outputs: Sequence[int]) -> Computation:
-        """Its inputs are the tensors of `self.inputs`, in that order."""
+        """The computation that gives these tensors. Its inputs are those of `self.inputs`, in that order."""
         results = tuple(self.buffer(tensor) for tensor in outputs)
         latest = ((buffer, self.buffer(tensor)) for tensor, buffer in self.inputs.items())
         updates = tuple((first, last) for first, last in latest if first is not last)
@@ -150,7 +150,7 @@ def _empty(info: TensorInfo) -> Buffer:
 
 
 def lower_graph(graph: Graph, shapes: Mapping[int, Shape] | None = None) -> Computation:
-    """The whole graph. The computation has its inputs in the order in which they are first read."""
+    """Lower a whole graph. The computation has its inputs in the order in which they are first read."""
     lowering = Lowering(graph, shapes)
     for index in range(len(graph.operators)):
         lowering.add(index)

@@ -48,7 +48,8 @@ def _is_blank(quantization: Quantization) -> bool:
 
 
 def _check_quantization(info: TensorInfo, quantization: Quantization, is_constant: bool) -> None:
-    scales, zero_points = quantization.scales, quantization.zero_points.tolist()
+    scales = quantization.scales
+    zero_points = quantization.zero_points.tolist()
     least, greatest = float(scales.min()), float(scales.max())
     # Converters give a scale of 0 to a channel whose weights are all zero.
     is_positive = least > 0 or (least == 0 and is_constant)

@@ -36,7 +36,8 @@ class Table(Buffer):
 @cache
 def _c_function(name: str) -> Any:
     function = ctypes.CDLL("libm.so.6")[name]
-    function.restype, function.argtypes = ctypes.c_float, [ctypes.c_float]
+    function.restype = ctypes.c_float
+    function.argtypes = [ctypes.c_float]
     return function
 
 
@@ -96,10 +97,13 @@ def segments(
 
 def _knots(transform: Transform, scale: Any, output_scale: Any, zero: int, output_zero: int) -> Array:
     """Samples, each moved by half of the error that its segment's chord makes at the midpoint."""
-    real, ends = type(scale), np.array(DType.INT16.limits)
+    real = type(scale)
+    ends = np.array(DType.INT16.limits)
     first, last = scale * (ends - zero).astype(real)
     lowest, highest = output_scale * (ends - output_zero).astype(real)
-    step, gain, two = (last - first) / real(_SEGMENTS), real(65536) / (highest - lowest), real(2)
+    step = (last - first) / real(_SEGMENTS)
+    gain = real(65536) / (highest - lowest)
+    two = real(2)
     points = first + np.arange(_SEGMENTS + 1, dtype=real) * step
     values = transform(points) * gain
     samples = round_away(values[:-1])
@@ -116,7 +120,8 @@ def pack_segments(knots: Array) -> Array:
 
 
 def interpolate(value: Expr, table: Table) -> Expr:
-    """An int16 function of an int16."""
+    """The int16 function that a table of segments holds, at an int16 value."""
     segment = load(table, [(value >> 7) + _SEGMENTS // 2])
-    moved = segment + (((segment >> 16) * (value & 127) + 64) >> 7)
-    return (moved << 16) >> 16
+    slope = segment >> 16
+    moved = segment + ((slope * (value & 127) + 64) >> 7)
+    return (moved << 16) >> 16  # the low half, with its sign

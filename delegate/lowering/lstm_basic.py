@@ -9,7 +9,8 @@ from litekiln.kernels.ir.indexing import Indices
 from litekiln.lowering.node import Node, require
 from litekiln.lowering.products import matrix_product
 
-_LAST_OUTPUT, _LAST_STATE = 1, 4
+_LAST_OUTPUT = 1
+_LAST_STATE = 4
 _ADMIT, _CANDIDATE, _FORGET, _EMIT = range(4)
 
 
@@ -19,7 +20,9 @@ def lower_basic_lstm(node: Node) -> list[Buffer]:
     require(all(operand.dtype is FLOAT32 for operand in node.inputs), "a basic LSTM must be all float32")
     source, last_output, weights, bias, last_state = (operand.buffer for operand in node.inputs)
     require(weights.size, "the weights are empty")
-    build, depth, cells = node.build, source.shape[1], last_state.shape[1]
+    build = node.build
+    depth = source.shape[1]
+    cells = last_state.shape[1]
     joined = build.map(
         node.outputs[2].shape,
         FLOAT32,
@@ -29,7 +32,8 @@ def lower_basic_lstm(node: Node) -> list[Buffer]:
     sums = build.view(product.contract(build, FLOAT32, product.biased), node.outputs[3].shape)
 
     def gate(number: int, at: Indices) -> Expr:
-        return (tanh if number == _CANDIDATE else logistic)(load(sums, (at[0], at[1] + number * cells)))
+        total = load(sums, (at[0], at[1] + number * cells))
+        return tanh(total) if number == _CANDIDATE else logistic(total)
 
     state = build.map(
         last_state.shape,

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from litekiln.graph.shapes.products import LstmInputs
 from litekiln.graph.tensor import DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder, Element
@@ -17,10 +18,9 @@ from litekiln.kernels.ir.indexing import Indices
 from litekiln.kernels.ir.primitives import Fold
 from litekiln.lowering.node import Input, Node, require
 
-OUTPUT_STATE, CELL_STATE = 18, 19
-_PROJECTION, _PROJECTION_BIAS = 16, 17
-_INPUT_WEIGHTS, _RECURRENT_WEIGHTS, _BIASES, _NORMS = 1, 5, 12, 20  # each the first of four
-_PEEPHOLES = (9, 10, None, 11)
+_INPUT_GATE = 0
+_FORGET_GATE = 1
+_GATE_COUNT = 4
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ class Gate:
 
 
 def _read_gate(node: Node, number: int, is_normalized: bool) -> Gate:
-    peephole = _PEEPHOLES[number]
+    peephole = LstmInputs.PEEPHOLES.get(number)
     return Gate(
         number,
-        node.input(_INPUT_WEIGHTS + number),
-        node.input(_RECURRENT_WEIGHTS + number),
-        node.input(_BIASES + number),
+        node.input(LstmInputs.WEIGHTS[number]),
+        node.input(LstmInputs.RECURRENT_WEIGHTS[number]),
+        node.input(LstmInputs.BIASES[number]),
         None if peephole is None else node.optional_input(peephole),
-        node.input(_NORMS + number) if is_normalized else None,
+        node.input(LstmInputs.NORMS[number]) if is_normalized else None,
     )
 
 
@@ -66,25 +66,26 @@ def stack(build: Builder, parts: Sequence[Buffer]) -> Buffer:
 
 
 def sum_rows(build: Builder, shape: Shape, dtype: DType, element: Element) -> Buffer:
-    """[1, 1, batch, 1], which `load` broadcasts."""
+    """The sum of each row, in the shape [1, 1, batch, 1], which `load` broadcasts."""
     return build.reduce(
         (*shape[:3], 1), dtype, Fold.SUM, shape[3:], lambda at, inner: element((*at[:3], *inner))
     )
 
 
 class Cell(ABC):
-    """A subclass gives the arithmetic. The gates lie side by side, so that one Contract serves them all."""
+    """An LSTM cell, less its arithmetic. The gates lie side by side, so that one Contract serves them all."""
 
     gate_type: DType
     hidden_type: DType
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        self.is_normalized = node.optional_input(_NORMS + 1) is not None
-        first = 1 if node.optional_input(_INPUT_WEIGHTS) is None else 0  # coupled to the forget gate
-        self.gates = [_read_gate(node, number, self.is_normalized) for number in range(first, 4)]
-        self.projection = node.optional_input(_PROJECTION)
-        self.projection_bias = node.optional_input(_PROJECTION_BIAS)
+        self.is_normalized = node.optional_input(LstmInputs.NORMS[_FORGET_GATE]) is not None
+        has_input_gate = node.optional_input(LstmInputs.WEIGHTS[_INPUT_GATE]) is not None
+        first = _INPUT_GATE if has_input_gate else _FORGET_GATE
+        self.gates = [_read_gate(node, number, self.is_normalized) for number in range(first, _GATE_COUNT)]
+        self.projection = node.optional_input(LstmInputs.PROJECTION)
+        self.projection_bias = node.optional_input(LstmInputs.PROJECTION_BIAS)
         self.cells, self.outputs = self.gates[0].recurrent_weights.shape
         require(self.cells and self.outputs and node.input(0).shape[-1], "the weights are empty")
         require(
@@ -102,7 +103,7 @@ class Cell(ABC):
         return stack(self.node.build, [operand(gate).buffer for gate in self.gates])
 
     def input_bias(self) -> Buffer | None:
-        """A layer norm adds the bias afterwards."""
+        """The gates' biases, or None if layer norms add them afterwards."""
         return None if self.is_normalized else self.stacked(lambda gate: gate.bias)
 
     def step(self, build: Builder, from_inputs: Element, output: Buffer, state: Buffer) -> list[Buffer]:

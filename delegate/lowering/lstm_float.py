@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from litekiln.graph.shapes.products import LstmInputs
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder, Element, Epilogue
 from litekiln.kernels.ir.expression import Expr, cast, clamp, load
 from litekiln.kernels.ir.functions import logistic, square_root
 from litekiln.kernels.ir.indexing import Indices
 from litekiln.lowering.dynamic_range import Sharing, apply_activation, lower_dynamic_range, quantize_source
-from litekiln.lowering.lstm_cell import CELL_STATE, OUTPUT_STATE, Cell, Gate, require_all, sum_rows
+from litekiln.lowering.lstm_cell import Cell, Gate, require_all, sum_rows
 from litekiln.lowering.node import Input, Node, require
 from litekiln.lowering.products import FLOAT32, INT8, UINT8, Product, matrix_product
 from litekiln.lowering.quantized import fused_activation
@@ -32,7 +33,9 @@ class FloatCell(Cell):
         weights = self.gates[0].input_weights.dtype
         require(weights in (FLOAT32, INT8, UINT8), f"float32 input cannot have {weights} weights")
         self.require_types(weights=weights, peepholes=weights, biases=FLOAT32, norms=FLOAT32)
-        require_all([node.input(OUTPUT_STATE), node.input(CELL_STATE)], FLOAT32, "states")
+        require_all(
+            [node.input(LstmInputs.OUTPUT_STATE), node.input(LstmInputs.CELL_STATE)], FLOAT32, "states"
+        )
         self.activation = fused_activation(node)
         # With none, TfLite reads stale scratch memory.
         require(self.activation != "NONE", "the cell needs an activation")
@@ -48,7 +51,8 @@ class FloatCell(Cell):
         )
 
     def weigh_inputs(self, rows: Buffer) -> Buffer:
-        build, weights = self.node.build, self.stacked(lambda gate: gate.input_weights)
+        build = self.node.build
+        weights = self.stacked(lambda gate: gate.input_weights)
         product = matrix_product(build, rows, weights, self.input_bias())
         return self._multiply(
             build, product, [gate.input_weights for gate in self.gates], lambda sums, _: sums
@@ -92,5 +96,6 @@ class FloatCell(Cell):
 
     def project(self, build: Builder, hidden: Buffer, weights: Input) -> Buffer:
         bias = self.projection_bias.buffer if self.projection_bias else None
-        product, limit = matrix_product(build, hidden, weights.buffer, bias), self.node.options["proj_clip"]
+        product = matrix_product(build, hidden, weights.buffer, bias)
+        limit = self.node.options["proj_clip"]
         return self._multiply(build, product, [weights], lambda sums, _: _clipped(sums, limit))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from litekiln.graph.shapes.products import LstmInputs
 from litekiln.graph.tensor import DType
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder, Element
@@ -13,7 +14,7 @@ from litekiln.kernels.ir.expression import Expr, cast, clamp, load, select
 from litekiln.kernels.ir.indexing import Indices
 from litekiln.kernels.ir.requantize import Requantization, requantize, rounding_shift
 from litekiln.lowering import fixed_point
-from litekiln.lowering.lstm_cell import CELL_STATE, OUTPUT_STATE, Cell, Gate, require_all, sum_rows
+from litekiln.lowering.lstm_cell import Cell, Gate, require_all, sum_rows
 from litekiln.lowering.lstm_tables import GATE_BITS, ONE, logistic, saturate, tanh
 from litekiln.lowering.node import Input, Node, Operand, require
 from litekiln.lowering.products import INT8, INT16, INT32, INT64, matrix_product
@@ -34,7 +35,7 @@ def _scaling(
 
 
 def _multiplier(weights: Operand, source: Operand, scale: float) -> float:
-    """In float32, unlike a convolution's."""
+    """From a sum of products to steps of `scale`. TfLite works it out in float32, unlike a convolution's."""
     return single(single(weights.scale * source.scale) / scale)
 
 
@@ -44,17 +45,19 @@ def _clipped(value: Expr, limit: float, operand: Operand) -> Expr:
 
 
 class IntegerCell(Cell):
-    gate_type, hidden_type = INT16, INT8
+    gate_type = INT16
+    hidden_type = INT8
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         require(len(node.intermediates) == _INTERMEDIATES, "an int8 LSTM must have 16-bit gates")
         self.require_types(weights=INT8, peepholes=INT16, biases=INT32, norms=INT16)
-        self.output_state, self.cell_state = node.input(OUTPUT_STATE), node.input(CELL_STATE)
+        self.output_state = node.input(LstmInputs.OUTPUT_STATE)
+        self.cell_state = node.input(LstmInputs.CELL_STATE)
         require_all([self.output_state], INT8, "output state")
         require_all([self.cell_state], INT16, "cell state")
         require_quantized(node.input(0), node.output, self.output_state, self.cell_state)
-        self.unprojected = node.intermediates[4]
+        self.unprojected = node.intermediates[-1]
         used = [node.intermediates[gate.number] for gate in self.gates if self.is_normalized]
         require(all(item.scale > 0 for item in [*used, self.unprojected]), "an intermediate has no scale")
         self.state_bits = 15 + (power_of_two_exponent(self.cell_state.scale) or 0)
@@ -78,7 +81,8 @@ class IntegerCell(Cell):
         return _scaling(multipliers, self.cells, dtype=dtype)
 
     def weigh_inputs(self, rows: Buffer) -> Buffer:
-        build, source = self.node.build, self.node.input(0)
+        build = self.node.build
+        source = self.node.input(0)
         product = matrix_product(
             build, rows, self.stacked(lambda gate: gate.input_weights), self.input_bias()
         )
@@ -101,9 +105,11 @@ class IntegerCell(Cell):
 
     def add_peephole(self, gate: Gate, weights: Input, value: Expr, state: Expr, channel: Expr) -> Expr:
         to_gate = _scaling([single(2.0 ** (self.state_bits - 15) * weights.scale / self._gate_scale(gate))])
-        mantissa, exponent = int(to_gate.mantissas[0]), int(to_gate.exponents[0])
+        mantissa = int(to_gate.mantissas[0])
+        exponent = int(to_gate.exponents[0])
         product = load(weights.buffer, [channel]) * state
-        high, count = fixed_point.multiply(product << max(exponent, 0), mantissa), max(-exponent, 0)
+        high = fixed_point.multiply(product << max(exponent, 0), mantissa)
+        count = max(-exponent, 0)
         half_up = ((high >> (count - 1)) + 1) >> 1 if count else high
         is_in_vector = channel < self.cells // _VECTOR * _VECTOR
         return saturate(value + select(is_in_vector, half_up, rounding_shift(high, count)))
@@ -132,7 +138,8 @@ class IntegerCell(Cell):
         means = build.map(sums.shape, INT32, lambda at: (load(sums, at) << _NORM_BITS) / self.cells)
 
         def variance(at: Indices) -> Expr:
-            mean, bits = cast(load(means, at), INT64), 2 * _NORM_BITS
+            mean = cast(load(means, at), INT64)
+            bits = 2 * _NORM_BITS
             whole = cast((load(squares, at) * ((1 << bits) // self.cells) - mean * mean) >> bits, INT32)
             return select(whole < 1, fallback, whole)
 
@@ -150,7 +157,7 @@ class IntegerCell(Cell):
         return requantize(logistic(emit) * tanh(state, self.state_bits), to_hidden)
 
     def _hidden_zero(self) -> int:
-        """TfLite negates it before a projection, and takes it off again there."""
+        """The hidden state's zero point, which TfLite negates if a projection follows."""
         return -self.unprojected.zero_point if self.projection else self.unprojected.zero_point
 
     def project(self, build: Builder, hidden: Buffer, weights: Input) -> Buffer:

@@ -74,7 +74,7 @@ def _decay(value: Expr, integer_bits: int) -> Expr:
 
 
 def _two_over_one_plus(value: Expr) -> Expr:
-    """Q0 to Q2, by Newton's method."""
+    """2 / (1 + value), from a Q0 to a Q2, by Newton's method."""
     mean = (value + ONE + 1) >> 1
     result = _multiply(mean, _raw(-32 / 17, 2)) + _raw(48 / 17, 2)
     for _ in range(3):

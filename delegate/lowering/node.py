@@ -56,7 +56,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Input(Operand):
-    """int4 values are in an int8 `buffer`; a sparse tensor's `buffer` is dense."""
+    """An input and the `buffer` of its values, which is dense if they are sparse, and int8 for int4."""
 
     buffer: Buffer
     is_variable: bool = False

@@ -23,8 +23,13 @@ from litekiln.lowering.quantized import (
     require_symmetric_int16,
 )
 
-FLOAT32, INT4, INT8, UINT8, INT16 = DType.FLOAT32, DType.INT4, DType.INT8, DType.UINT8, DType.INT16
-INT32, INT64 = DType.INT32, DType.INT64
+FLOAT32 = DType.FLOAT32
+INT4 = DType.INT4
+INT8 = DType.INT8
+UINT8 = DType.UINT8
+INT16 = DType.INT16
+INT32 = DType.INT32
+INT64 = DType.INT64
 
 WeightTypes = dict[DType, tuple[DType, ...]]  # the weights that go with each type of input
 BIAS_SCALE_TOLERANCE = 0.02  # in steps of the output
@@ -49,7 +54,7 @@ class Product:
         zero_points: tuple[int, int] = (0, 0),
         accumulator: DType = INT32,
     ) -> Buffer:
-        """`finish` gets the total without the bias. `zero_points` are the source's and the weights'."""
+        """Add the Contract. `finish` gets totals with no bias; `zero_points` are (source, weights)."""
         return build.contract(
             self.shape,
             dtype,
@@ -122,7 +127,7 @@ def weight_scales(weights: Input, channel_axis: int) -> Array:
 
 
 def check_bias_scale(node: Node, source: Input, weights: Input, bias: Input | None) -> None:
-    """TfLite checks this for some kernels only, and otherwise takes it on trust."""
+    """Refuse a bias whose scale is not that of the sums. Only some of TfLite's kernels check it."""
     if bias is not None:
         error = abs(source.scale * weights.scale - bias.scale)
         require(
@@ -132,7 +137,7 @@ def check_bias_scale(node: Node, source: Input, weights: Input, bias: Input | No
 
 
 def output_scaling(node: Node, source: Input, scales: Array, rounding: Rounding) -> Requantization:
-    """From a sum of products of `source` and weights with these `scales` to the node's output."""
+    """The scaling from sums of `source` times weights with these `scales` to the node's output."""
     output = node.output
     require_quantized(source, output)
     if source.dtype is INT16:
@@ -155,7 +160,7 @@ def lower_float(node: Node, product: Product) -> Buffer:
 def lower_integer(
     node: Node, product: Product, zero_points: tuple[int, int], scaling: Requantization, sums: DType
 ) -> Buffer:
-    """`sums` is the type in which TfLite adds up."""
+    """An integer product, requantized to the node's output. `sums` is the type in which TfLite adds up."""
 
     def finish(total: Expr, at: Indices) -> Expr:
         return requantize(product.biased(cast(total, sums), at), scaling, at[3])

@@ -41,11 +41,11 @@ def require_quantized(*operands: Operand) -> None:
 
 def require_symmetric_int16(*operands: Operand) -> None:
     for operand in operands:
-        require(operand.dtype is not DType.INT16 or not operand.zero_point, "int16 zero points must be 0")
+        require(operand.dtype is not DType.INT16 or operand.zero_point == 0, "int16 zero points must be 0")
 
 
 def single(value: float) -> float:
-    """Rounded to float32. After one float64 operation on float32 values, that is the float32 result."""
+    """`value` rounded to float32, which turns one float64 operation on float32s into the float32 one."""
     return float(constant(value, FLOAT32).detail)
 
 
@@ -64,7 +64,7 @@ def activation_bounds(activation: str) -> tuple[float, float]:
 
 
 def clamp_to_activation(value: Expr, activation: str) -> Expr:
-    """For floats and plain integers. Infinity passes where no bound stops it, as it does in XNNPACK."""
+    """A float or a plain integer after a fused activation. As in XNNPACK, NONE lets infinity pass."""
     least, greatest = (-math.inf, math.inf) if value.dtype.is_float else value.dtype.limits
     low, high = activation_bounds(activation)
     return clamp(value, max(low, least), min(high, greatest))
@@ -86,7 +86,8 @@ def activation_range(activation: str, output: Operand) -> tuple[int, int]:
         return output.zero_point + math.trunc(steps + math.copysign(0.5, steps))
 
     require_quantized(output)
-    (least, greatest), (low, high) = output.dtype.limits, activation_bounds(activation)
+    least, greatest = output.dtype.limits
+    low, high = activation_bounds(activation)
     return int(max(least, stored(low))), int(min(greatest, stored(high)))
 
 
@@ -125,7 +126,8 @@ def _parameters(operand: Operand, indices: Indices) -> tuple[Expr, Expr]:
     quantization = operand.quantization
     if quantization is None or not quantization.is_per_axis:
         return constant(operand.scale, FLOAT32), constant(operand.zero_point, INT32)
-    axis, scales = quantization.axis, quantization.scales
+    axis = quantization.axis
+    scales = quantization.scales
     require(
         0 <= axis < len(indices) and operand.shape[axis] == len(scales),
         f"{len(scales)} scales do not fit axis {axis} of shape {operand.shape}",

@@ -15,7 +15,7 @@ from litekiln.kernels.ir.primitives import Fold
 
 @dataclass(frozen=True)
 class Folding:
-    """Results keep the folded `axes` of `shape` with extent 1, so that loads from them broadcast."""
+    """Folds tensors of `shape` over `axes`. Results keep those with extent 1, so that they broadcast."""
 
     build: Builder
     shape: Shape

@@ -28,7 +28,8 @@ from litekiln.lowering.quantized import (
     single,
 )
 
-_GELU_GAIN, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_GELU_GAIN = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715
 
 # TfLite's int16 table holds the logistic of i / 24 in 16 bits, but one step higher at these places.
 _RAISED_KNOTS = """
@@ -42,7 +43,8 @@ def _relu(node: Node, value: Expr) -> Expr:
 
 
 def _quantized_relu(node: Node, value: Expr) -> Expr:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     require_symmetric_int16(source, output)
     return rescale(value - source.zero_point, source.scale / output.scale, output, node.operator.code)
 
@@ -52,9 +54,12 @@ def _leaky_relu(node: Node, value: Expr) -> Expr:
 
 
 def _quantized_leaky_relu(node: Node, value: Expr) -> Expr:
-    source, output, alpha = node.input(0), node.output, single(node.options["alpha"])
+    source = node.input(0)
+    output = node.output
+    alpha = single(node.options["alpha"])
     require_symmetric_int16(source, output)
-    value, slope = value - source.zero_point, source.scale * alpha / output.scale
+    value = value - source.zero_point
+    slope = source.scale * alpha / output.scale
     require(abs(slope) < 2**30, f"alpha {alpha:g} is out of range")
     if slope < 0:  # the negation follows the rounding, which is not symmetric
         leaked = clamp(output.zero_point - requantize(value, Requantization.of(-slope)), *output.dtype.limits)
@@ -68,15 +73,18 @@ def _prelu(_: Node, value: Expr, alpha: Expr) -> Expr:
 
 
 def _quantized_prelu(node: Node, value: Expr, alpha: Expr) -> Expr:
-    (source, slopes), output = node.inputs, node.output
+    source, slopes = node.inputs
+    output = node.output
     require_quantized(source, slopes, output)
-    value, slope = value - source.zero_point, source.scale * slopes.scale / output.scale
+    value = value - source.zero_point
+    slope = source.scale * slopes.scale / output.scale
     leaked = rescale(value * (alpha - slopes.zero_point), slope, output)
     return select(value < 0, leaked, rescale(value, source.scale / output.scale, output))
 
 
 def validate_prelu_operator(node: Node) -> Buffer:
-    (source, slopes), output = node.inputs, node.output
+    source, slopes = node.inputs
+    output = node.output
     require_type(source, (*FLOAT, *QUANTIZED))
     require_same_type(source, output)
     wanted = DType.INT8 if source.dtype is DType.INT16 else source.dtype
@@ -126,7 +134,9 @@ def _short_multiplier(real: float) -> tuple[int, int]:
 
 def _quantized_hard_swish(node: Node, value: Expr) -> Expr:
     """TfLite's int16 arithmetic: the value on the output's scale, times a gate from 0 to 1."""
-    source, output, short = node.input(0), node.output, DType.INT16.limits
+    source = node.input(0)
+    output = node.output
+    short = DType.INT16.limits
     gain, gain_exponent = _short_multiplier(single(source.scale / 128 / output.scale))
     gate_gain, gate_exponent = _short_multiplier(single(source.scale / 128 / (3 / 32768)))
     require(-16 < gain_exponent <= 0, "the output's scale is out of range for the input's")
@@ -157,20 +167,27 @@ def _int16_logistic_of_size(node: Node, value: Expr, bits: int, saturated: int) 
     source = node.input(0)
     require_symmetric_int16(source, node.output)
     require(power_of_two_exponent(node.output.scale) == -15, "the output's scale must be 1/32768")
-    exponent, multiplier, shift = power_of_two_exponent(source.scale), source.scale * 12288, 0
-    if exponent is not None and (exponent == -12 or (exponent, node.operator.code) == (-11, "TANH")):
+    exponent = power_of_two_exponent(source.scale)
+    multiplier = source.scale * 12288
+    shift = 0
+    exact_exponents = (-12, -11) if node.operator.code == "TANH" else (-12,)
+    if exponent is not None and exponent in exact_exponents:
         multiplier = 3 << (exponent + 12)
     else:
         while multiplier <= 32767 / 2 and shift <= 30:
-            multiplier, shift = multiplier * 2, shift + 1
+            multiplier = multiplier * 2
+            shift = shift + 1
     require(1 <= multiplier < 2**16, "the input's scale is out of range")
-    argument = (value * int(multiplier) + (1 << shift >> 1)) >> shift
+    argument = (value * int(multiplier) + 2**shift // 2) >> shift
     segment = load(_logistic_segments(saturated), [minimum(abs(argument) >> bits, 255)])
-    return argument, ((segment & 0xFFFF) << bits) + (abs(argument) & (2**bits - 1)) * (segment >> 16)
+    start = segment & 0xFFFF
+    slope = segment >> 16
+    return argument, (start << bits) + (abs(argument) & (2**bits - 1)) * slope
 
 
 def _quantized_logistic(node: Node, value: Expr) -> Expr:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     steps = 32768 if source.dtype is DType.INT16 else 256
     require(output.scale == 1 / steps, f"the output's scale must be 1/{steps}")
     if source.dtype is not DType.INT16:

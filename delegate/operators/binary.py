@@ -1,4 +1,4 @@
-"""ElementwiseBinary: arithmetic on two operands that broadcast, and ADD_N."""
+"""Arithmetic on two operands that broadcast, and ADD_N."""
 
 from __future__ import annotations
 
@@ -76,7 +76,8 @@ def _power_of_two_shifts(node: Node) -> list[int] | None:
     known = [exponent for exponent in exponents if exponent is not None]
     if node.output.dtype is not DType.INT16 or not node.options["pot_scale_int16"] or len(known) < 3:
         return None
-    shifts = [known[2] - exponent for exponent in known[:2]]
+    *of_inputs, of_output = known
+    shifts = [of_output - exponent for exponent in of_inputs]
     require(
         min(shifts) == 0 and max(shifts) < 32,
         "with power-of-two scales, one input must have the output's scale and the other a finer one",
@@ -94,7 +95,8 @@ def _quantized_sum(combine: Combine, node: Node, left: Expr, right: Expr) -> Exp
 
 
 def _quantized_product(node: Node, left: Expr, right: Expr) -> Expr:
-    (first, second), output = node.inputs, node.output
+    first, second = node.inputs
+    output = node.output
     require_symmetric_int16(first, second, output)
     product = (left - first.zero_point) * (right - second.zero_point)
     return rescale(product, first.scale * second.scale / output.scale, output, fused_activation(node))
@@ -131,7 +133,8 @@ def _quotient(left: Expr, right: Expr) -> Expr:
 
 
 def _quantized_quotient(node: Node, left: Expr, right: Expr) -> Expr:
-    (first, second), output = node.inputs, node.output
+    first, second = node.inputs
+    output = node.output
     mantissa, exponent = quantize_multiplier(first.scale / (second.scale * output.scale))
     # Past this, TfLite shifts its largest quotients by a negative count, which is undefined.
     require(exponent <= 31 - 8 * output.dtype.size, "the output's scale is too small for the inputs' scales")
@@ -159,14 +162,18 @@ def _floor_quotient(left: Expr, right: Expr) -> Expr:
     if left.dtype.is_float:
         # A float32 quotient can round up to a whole number: 1 / 0.1f must give 9.
         return apply(Op.FLOOR, cast(left, DType.FLOAT64) / cast(right, DType.FLOAT64))
-    return left / right - cast(_signs_differ(left - left / right * right, right), left.dtype)
+    truncated = left / right
+    remainder = left - truncated * right
+    return truncated - cast(_signs_differ(remainder, right), left.dtype)
 
 
 def _floor_remainder(left: Expr, right: Expr) -> Expr:
     if _is_positive_integer_constant(right):
         return left % int(right.detail)
-    is_float = left.dtype.is_float
-    remainder = apply(Op.REMAINDER, left, right) if is_float else left - left / _nonzero(right) * right
+    if left.dtype.is_float:
+        remainder = apply(Op.REMAINDER, left, right)
+    else:
+        remainder = left - left / _nonzero(right) * right
     return select(_signs_differ(remainder, right), remainder + right, remainder)
 
 
@@ -181,7 +188,9 @@ def _whole_power(base: Expr, exponent: Expr) -> Expr:
     """Square and multiply, over the bits that the int32 exponent may have."""
     result = constant(1, base.dtype)
     for bit in range(max(exponent.bounds[1], 0).bit_length()):
-        result, base = select(not_equal(exponent & (1 << bit), 0), result * base, result), base * base
+        is_set = not_equal(exponent & (1 << bit), 0)
+        result = select(is_set, result * base, result)
+        base = base * base
     return result
 
 
@@ -217,7 +226,7 @@ def _sum_of_all(_: Node, *values: Expr) -> Expr:
 
 _ORDERED = (*FLOATS, *INTEGERS, *QUANTIZED)
 _ADDABLE = (*FLOATS, *INTEGERS, DType.INT16)
-_WORDS = (FLOAT32, INT32)
+_32_BIT = (FLOAT32, INT32)
 _DIV_LIMITS = "quantized: a multiplier below 2^23, or 2^15 for int16"
 
 BINARY = {
@@ -231,17 +240,17 @@ BINARY = {
         QUANTIZED,
     ),
     "MUL": Rule(partial(_arithmetic, operator.mul), (*_ADDABLE, DType.UINT32), _quantized_product, QUANTIZED),
-    "DIV": Rule(partial(_arithmetic, _quotient), _WORDS, _quantized_quotient, QUANTIZED, _DIV_LIMITS),
+    "DIV": Rule(partial(_arithmetic, _quotient), _32_BIT, _quantized_quotient, QUANTIZED, _DIV_LIMITS),
     "MAXIMUM": Rule(ignoring_node(maximum), _ORDERED),
     "MINIMUM": Rule(ignoring_node(minimum), _ORDERED),
-    "FLOOR_DIV": Rule(ignoring_node(_floor_quotient), (*_WORDS, *SIGNED_QUANTIZED)),
+    "FLOOR_DIV": Rule(ignoring_node(_floor_quotient), (*_32_BIT, *SIGNED_QUANTIZED)),
     "FLOOR_MOD": Rule(ignoring_node(_floor_remainder), (*FLOAT, *INTEGERS, *SIGNED_QUANTIZED)),
-    "POW": Rule(_power, _WORDS),
+    "POW": Rule(_power, _32_BIT),
     "SQUARED_DIFFERENCE": Rule(
-        ignoring_node(_squared_difference), _WORDS, _quantized_squared_difference, (DType.INT8,)
+        ignoring_node(_squared_difference), _32_BIT, _quantized_squared_difference, (DType.INT8,)
     ),
     "ATAN2": Rule(ignoring_node(functions.atan2), FLOATS),
-    "ADD_N": Rule(_sum_of_all, _WORDS),
+    "ADD_N": Rule(_sum_of_all, _32_BIT),
 }
 
 
@@ -254,12 +263,3 @@ def validate_mul_operator(node: Node) -> Buffer:
 
 OPERATORS = family(BINARY)
 OPERATORS["MUL"] = replace(OPERATORS["MUL"], validate=validate_mul_operator)
-
-validate_add_operator = OPERATORS["ADD"].validate
-validate_sub_operator = OPERATORS["SUB"].validate
-validate_div_operator = OPERATORS["DIV"].validate
-validate_maximum_operator = OPERATORS["MAXIMUM"].validate
-validate_minimum_operator = OPERATORS["MINIMUM"].validate
-validate_floor_div_operator = OPERATORS["FLOOR_DIV"].validate
-validate_pow_operator = OPERATORS["POW"].validate
-validate_squared_difference_operator = OPERATORS["SQUARED_DIFFERENCE"].validate

@@ -23,7 +23,9 @@ def _compare_quantized(compare: Compare, node: Node, left: Expr, right: Expr) ->
     first, second = node.inputs
     is_alike = first.quantization == second.quantization
     if first.dtype is DType.INT16:
-        return compare(left, right) if is_alike else compare(*on_common_scale(node, (left, right), 14)[:2])
+        if not is_alike:
+            left, right, _ = on_common_scale(node, (left, right), 14)
+        return compare(left, right)
     # TfLite rounds 8-bit operands to 256ths of a real unit, which merges the values of a finer scale.
     require(max(first.scale, second.scale) < 1, "the scales of 8-bit inputs must be less than 1")
     if is_alike and first.scale >= 2 / 256:
@@ -35,7 +37,8 @@ def _compare_quantized(compare: Compare, node: Node, left: Expr, right: Expr) ->
 
 
 def _comparison(compare: Compare, *other_types: DType) -> Rule:
-    plain_types, quantized = (*_NUMBERS, *other_types), partial(_compare_quantized, compare)
+    plain_types = *_NUMBERS, *other_types
+    quantized = partial(_compare_quantized, compare)
     return Rule(ignoring_node(compare), plain_types, quantized, QUANTIZED, "8-bit scales below 1")
 
 
@@ -53,7 +56,8 @@ PREDICATES = {
 
 
 def validate_select_operator(node: Node) -> Buffer:
-    (condition, *sides), output = node.inputs, node.output
+    condition, *sides = node.inputs
+    output = node.output
     require(condition.dtype is BOOL, f"the condition must be bool, not {condition.dtype}")
     require_same_type(*sides, output)
     require(output.dtype is not DType.INT4, "int4 operands are not supported")

@@ -28,7 +28,8 @@ _QUANTIZES_TO = {
 
 
 def _requantized(node: Node, value: Expr) -> Expr:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     require_quantized(source, output)
     if source.dtype is output.dtype:
         require_symmetric_int16(source, output)
@@ -36,7 +37,8 @@ def _requantized(node: Node, value: Expr) -> Expr:
 
 
 def validate_quantize_operator(node: Node) -> Buffer:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     require(
         output.dtype in _QUANTIZES_TO.get(source.dtype, ()),
         f"cannot quantize {source.dtype} to {output.dtype}",
@@ -50,7 +52,8 @@ def validate_quantize_operator(node: Node) -> Buffer:
 
 
 def validate_dequantize_operator(node: Node) -> Buffer:
-    source, shape = node.input(0), node.output.shape
+    source = node.input(0)
+    shape = node.output.shape
     require_type(source, (*QUANTIZED, DType.INT4, DType.FLOAT16))
     if source.dtype.is_float:
         return node.build.map(shape, FLOAT32, lambda at: load(source.buffer, at))
@@ -59,7 +62,7 @@ def validate_dequantize_operator(node: Node) -> Buffer:
 
 
 def _converted(node: Node, value: Expr) -> Expr:
-    """Integers wrap around. Floats saturate, and NaN becomes the greatest integer."""
+    """A value as CAST converts it. Integers wrap, floats saturate, and NaN becomes the greatest integer."""
     dtype = node.output.dtype
     if not (value.dtype.is_float and dtype.is_integer):
         return value
@@ -68,7 +71,8 @@ def _converted(node: Node, value: Expr) -> Expr:
 
 
 def validate_cast_operator(node: Node) -> Buffer:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     require(
         output.dtype is not DType.INT4 and (source.dtype is not DType.INT4 or output.dtype is FLOAT32),
         f"cannot cast {source.dtype} to {output.dtype}",

@@ -58,7 +58,9 @@ _CONV_WEIGHTS: WeightTypes = {
 
 
 def validate_conv2d_operator(node: Node) -> Buffer:
-    image, weights, bias = node.input(0), node.input(1), node.input(2)
+    image = node.input(0)
+    weights = node.input(1)
+    bias = node.input(2)
     check_types(node, image, weights, _CONV_WEIGHTS)
     window = _window(shapes.windows(node.options, image.shape[1:3], weights.shape[1:3]))
     product = Product(image.buffer, weights.buffer, node.output.shape, window, read_bias(node, image, bias))
@@ -76,7 +78,8 @@ def validate_conv2d_operator(node: Node) -> Buffer:
 
 
 def validate_depthwise_conv2d_operator(node: Node) -> Buffer:
-    image, weights = node.input(0), node.input(1)
+    image = node.input(0)
+    weights = node.input(1)
     bias = node.input(2) if len(node.operands) == 3 else None
     check_types(node, image, weights, _DEPTHWISE_WEIGHTS)
     require(bias is None or len(bias.shape) == 1, "the bias must be a vector")
@@ -99,7 +102,9 @@ def validate_depthwise_conv2d_operator(node: Node) -> Buffer:
 
 def validate_conv3d_operator(node: Node) -> Buffer:
     """Each output depth becomes an image of the batch, with the depths under the filter as its channels."""
-    volume, weights, build = node.input(0), node.input(1), node.build
+    volume = node.input(0)
+    weights = node.input(1)
+    build = node.build
     check_types(node, volume, weights, _FLOAT_WEIGHTS)
     batch, _, height, width, channels = volume.shape
     depth, *plane = shapes.windows(node.options, volume.shape[1:4], weights.shape[:3])
@@ -125,7 +130,8 @@ def validate_conv3d_operator(node: Node) -> Buffer:
 
 
 def validate_transpose_conv_operator(node: Node) -> Buffer:
-    image, weights = node.input(2), node.input(1)
+    image = node.input(2)
+    weights = node.input(1)
     check_types(node, image, weights, _TRANSPOSED_WEIGHTS)
     return _lower_transposed(node, image, node.optional_input(3))
 
@@ -143,12 +149,13 @@ def _window(axes: list[shapes.Window]) -> Window:
 
 
 def _weight_zero(weights: Input) -> int:
-    """The kernels for signed weights take them to be symmetric."""
+    """The weights' zero point as TfLite uses it. Its kernels for signed weights ignore theirs."""
     return weights.zero_point if weights.dtype is UINT8 else 0
 
 
 def _lower_quantized(node: Node, product: Product, image: Input, bias: Input | None, scales: Array) -> Buffer:
-    weights, sums = node.input(1), sum_type(node, image)
+    weights = node.input(1)
+    sums = sum_type(node, image)
     scaling = output_scaling(node, image, scales, Rounding.WIDE if sums is INT64 else Rounding.DOUBLE)
     if image.dtype is UINT8:
         check_bias_scale(node, image, weights, bias)
@@ -178,9 +185,9 @@ class _Phase(NamedTuple):
 
 
 def _phases(axis: shapes.Window, may_pad: bool) -> list[_Phase]:
-    """If the stride does not divide the filter's size, the later places have one tap fewer.
+    """A block's places, by their number of taps, which differs unless the stride divides the filter.
 
-    Integers give those a weight of zero. In floats, zero times infinity would be NaN.
+    Integers may pad the shorter with a weight of zero. In floats, zero times infinity would be NaN.
     """
     fewest, longer = divmod(axis.size, axis.stride)
     if may_pad or not longer:
@@ -193,7 +200,8 @@ def _lower_transposed(node: Node, image: Input, bias: Input | None) -> Buffer:
 
     So a stride-1 convolution gives a block's places as its channels, and no inserted zero is multiplied.
     """
-    weights, shape = node.input(1), node.output.shape
+    weights = node.input(1)
+    shape = node.output.shape
     windows = shapes.windows(node.options, shape[1:3], weights.shape[1:3])
     rows, columns = (  # a block need not reach past the output
         axis._replace(stride=min(axis.stride, max(axis.before + extent, 1)))
@@ -246,7 +254,8 @@ def _block_count(axis: shapes.Window, extent: int) -> int:
 
 def _lower_phase(node: Node, image: Input, bias: Input | None, rows: _Phase, columns: _Phase) -> Buffer:
     """These places of every block: [batch, block row, block column, row, column, outputs]."""
-    weights, build = node.input(1), node.build
+    weights = node.input(1)
+    build = node.build
     batch, height, width, outputs = node.output.shape
     grid = (batch, _block_count(rows.axis, height), _block_count(columns.axis, width))
     places = len(rows.places) * len(columns.places)

@@ -39,8 +39,7 @@ from litekiln.lowering.quantized import require_type
 
 GATHER_INDICES: Types = INDICES | {DType.INT16}
 SCATTER_TYPES: Types = NUMBERS - {DType.INT16} | {BOOL}
-HYBRID_TABLES: Types = frozenset({DType.INT4, DType.INT8, DType.UINT8})
-LARGEST_UPDATED_RANK = 8
+DYNAMIC_RANGE_TABLES: Types = frozenset({DType.INT4, DType.INT8, DType.UINT8})
 
 
 def _indices(node: Node, position: int, types: Types) -> Buffer:
@@ -53,7 +52,8 @@ def _checked(value: Expr, indices: Indices, shape: Shape, name: str) -> Expr:
 
 
 def validate_gather_operator(node: Node) -> Buffer:
-    source, indices = copied_input(node, USUAL).buffer, _indices(node, 1, GATHER_INDICES)
+    source = copied_input(node, USUAL).buffer
+    indices = _indices(node, 1, GATHER_INDICES)
     axis, shared = gather_axes(node.options, source.shape, indices.shape)
     end = axis + indices.rank - shared
 
@@ -75,7 +75,8 @@ def _addressed(indices: Buffer, at: Indices) -> list[Expr]:
 
 
 def validate_gather_nd_operator(node: Node) -> Buffer:
-    source, indices = copied_input(node, USUAL).buffer, _indices(node, 1, GATHER_INDICES)
+    source = copied_input(node, USUAL).buffer
+    indices = _indices(node, 1, GATHER_INDICES)
 
     def element(at: Indices) -> Expr:
         where = _addressed(indices, at)
@@ -85,10 +86,12 @@ def validate_gather_nd_operator(node: Node) -> Buffer:
 
 
 def validate_embedding_lookup_operator(node: Node) -> Buffer:
-    indices, table, output = _indices(node, 0, INT32_ONLY), node.input(1), node.output
-    is_hybrid = table.dtype is not output.dtype and output.dtype in (FLOAT32, DType.FLOAT16)
-    if is_hybrid:
-        _require_hybrid_table(table)
+    indices = _indices(node, 0, INT32_ONLY)
+    table = node.input(1)
+    output = node.output
+    is_dynamic_range = table.dtype is not output.dtype and output.dtype in (FLOAT32, DType.FLOAT16)
+    if is_dynamic_range:
+        _require_dynamic_range_table(table)
     else:
         require_copyable(node, ANY, table)
         require(not (table.quantization and table.quantization.is_per_axis), "row scales need a float output")
@@ -96,31 +99,36 @@ def validate_embedding_lookup_operator(node: Node) -> Buffer:
     def element(at: Indices) -> Expr:
         row = load(indices, at[:1])
         value = load(table.buffer, (row, *at[1:]))
-        if is_hybrid and table.quantization:
+        if is_dynamic_range and table.quantization:
             # TfLite reads a uint8 table as the int8 one that old converters meant.
-            value = cast(cast(value, DType.INT8), FLOAT32) * per_channel(
-                table.quantization.scales, row, FLOAT32
-            )
+            steps = cast(cast(value, DType.INT8), FLOAT32)
+            value = steps * per_channel(table.quantization.scales, row, FLOAT32)
         return _checked(value, [row], table.shape[:1], "Embedding Lookup:")
 
     return node.build.map(output.shape, output.dtype, element)
 
 
-def _require_hybrid_table(table: Input) -> None:
-    require_type(table, HYBRID_TABLES, "tables with a float output")
-    quantization, rows = table.quantization, table.shape[0]
+def _require_dynamic_range_table(table: Input) -> None:
+    require_type(table, DYNAMIC_RANGE_TABLES, "tables with a float output")
+    quantization = table.quantization
+    rows = table.shape[0]
     require(quantization and not quantization.zero_points[0], "the table must have a zero point of 0")
     if quantization and quantization.is_per_axis:
-        require(not quantization.axis and len(quantization.scales) == rows, "scales must be one to a row")
-    starts_on_bytes = table.dtype is not DType.INT4 or not table.buffer.size % max(2 * rows, 1)
-    require(starts_on_bytes, "the rows of an int4 table must have an even length")
+        require(quantization.axis == 0, "scales must be one to a row")
+    row_length = table.buffer.size // max(rows, 1)
+    require(
+        table.dtype is not DType.INT4 or row_length % 2 == 0,
+        "the rows of an int4 table must have an even length",
+    )
 
 
 def validate_scatter_nd_operator(node: Node) -> Buffer:
     """Updates to one place add up around the output's zero point, and wrap around rather than saturate."""
-    indices, updates = _indices(node, 0, INT32_ONLY), copied_input(node, SCATTER_TYPES, 1).buffer
+    indices = _indices(node, 0, INT32_ONLY)
+    updates = copied_input(node, SCATTER_TYPES, 1).buffer
     require_type(node.input(2), INT32_ONLY, "sizes")
-    shape, dtype = node.output.shape, INT32 if updates.dtype is BOOL else updates.dtype
+    shape = node.output.shape
+    dtype = INT32 if updates.dtype is BOOL else updates.dtype
     zero = node.output.zero_point
 
     def write(at: Indices) -> tuple[Indices, Expr]:
@@ -134,7 +142,8 @@ def validate_scatter_nd_operator(node: Node) -> Buffer:
 
 
 def validate_dynamic_update_slice_operator(node: Node) -> Buffer:
-    source, update = copied_input(node, ANY, largest_rank=LARGEST_UPDATED_RANK).buffer, node.input(1).buffer
+    source = copied_input(node, ANY).buffer
+    update = node.input(1).buffer
     require_copyable(node, ANY, node.input(1))
     starts = _clamped_starts(_indices(node, 2, INDICES), source.shape, update.shape)
     if not all(start.is_constant for start in starts):
@@ -154,7 +163,7 @@ def validate_dynamic_update_slice_operator(node: Node) -> Buffer:
 
 
 def _clamped_starts(starts: Buffer, whole: Shape, part: Shape) -> Sequence[Expr]:
-    """An update that would overhang is moved back inside."""
+    """Where the update starts on each axis. One that would overhang is moved back inside."""
     return [as_index(clamp(load(starts, [axis]), 0, whole[axis] - size)) for axis, size in enumerate(part)]
 
 
@@ -162,7 +171,7 @@ OPERATORS = {
     "DYNAMIC_UPDATE_SLICE": Support(validate_dynamic_update_slice_operator, listed(ANY)),
     "EMBEDDING_LOOKUP": Support(
         validate_embedding_lookup_operator,
-        f"{listed(ANY)}; {listed(HYBRID_TABLES)} tables with a float output",
+        f"{listed(ANY)}; {listed(DYNAMIC_RANGE_TABLES)} tables with a float output",
         "no blockwise scales",
     ),
     "GATHER": Support(validate_gather_operator, listed(USUAL)),

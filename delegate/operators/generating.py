@@ -64,7 +64,9 @@ def validate_zeros_like_operator(node: Node) -> Buffer:
 
 def validate_range_operator(node: Node) -> Buffer:
     require_copyable(node, WIDE_TYPES, *node.inputs)
-    start, step, output = node.input(0).constant("start"), node.input(2).constant("step"), node.output
+    start = node.input(0).constant("start")
+    step = node.input(2).constant("step")
+    output = node.output
 
     def running_sum() -> Array:
         """TfLite adds one step at a time, so a float's rounding errors build up."""

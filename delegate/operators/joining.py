@@ -37,12 +37,14 @@ def _piecewise(index: Expr, pieces: Sequence[tuple[int, Expr]]) -> Expr:
     if len(pieces) == 1:
         return pieces[0][1]
     middle = len(pieces) // 2
-    first, second = _piecewise(index, pieces[:middle]), _piecewise(index, pieces[middle:])
+    first = _piecewise(index, pieces[:middle])
+    second = _piecewise(index, pieces[middle:])
     return select(index < pieces[middle][0], first, second)
 
 
 def validate_concatenation_operator(node: Node) -> Buffer:
-    sources, output = node.inputs, node.output
+    sources = node.inputs
+    output = node.output
     require_copyable(node, CONCATENATION_TYPES, *sources)
     require(node.options["fused_activation_function"] == "NONE", "a fused activation is not supported")
     require_symmetric_int16(*sources, output)
@@ -55,7 +57,8 @@ def validate_concatenation_operator(node: Node) -> Buffer:
     axis = resolve_axis(node.options["axis"], len(output.shape))
 
     def element(at: Indices) -> Expr:
-        pieces, start = [], 0
+        pieces = []
+        start = 0
         for source in sources:
             if source.shape[axis]:
                 value = load(source.buffer, (*at[:axis], at[axis] - start, *at[axis + 1 :]))
@@ -67,7 +70,7 @@ def validate_concatenation_operator(node: Node) -> Buffer:
 
 
 def _rescaled(value: Expr, source: Operand, output: Operand) -> Expr:
-    """Only uint8 inputs are brought to the output's scale, and that in float32."""
+    """An input's element as CONCATENATION stores it. It rescales only uint8, and that in float32."""
     if output.dtype is not DType.UINT8 or is_quantized_alike(source, output):
         return value
     require(output.scale > 0, "the output has no scale to bring the inputs to")
@@ -79,7 +82,8 @@ def _rescaled(value: Expr, source: Operand, output: Operand) -> Expr:
 
 
 def validate_pack_operator(node: Node) -> Buffer:
-    sources, output = node.inputs, node.output
+    sources = node.inputs
+    output = node.output
     require_copyable(node, PACK_TYPES, *sources)
     require_quantized_alike(node, *sources)
     if len(sources) == 1:

@@ -47,7 +47,8 @@ _CLIPPING = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6")
 
 
 def validate_fully_connected_operator(node: Node) -> Buffer:
-    rows, weights = node.input(0), node.input(1)
+    rows = node.input(0)
+    weights = node.input(1)
     require(node.options["weights_format"] == "DEFAULT", "shuffled weights are not supported")
     if (rows.dtype, weights.dtype, node.output.dtype) != (UINT8, UINT8, INT16):
         check_types(node, rows, weights, _FULLY_CONNECTED_WEIGHTS)
@@ -60,15 +61,20 @@ def validate_fully_connected_operator(node: Node) -> Buffer:
 
 
 def _lower_fully_connected(node: Node, product: Product) -> Buffer:
-    rows, weights, activation = node.input(0), node.input(1), node.options["fused_activation_function"]
+    rows = node.input(0)
+    weights = node.input(1)
+    activation = node.options["fused_activation_function"]
     if rows.dtype.is_float and not weights.dtype.is_float:
         return _lower_dynamic(node, product, 0, activation)
     require(activation in _CLIPPING, f"the fused activation {activation} needs dynamic-range weights")
     if rows.dtype.is_float:
         return lower_float(node, product)
-    scales, rounding, sums = weight_scales(weights, 0), Rounding.FLOAT64, sum_type(node, rows)
+    scales = weight_scales(weights, 0)
+    rounding = Rounding.FLOAT64
+    sums = sum_type(node, rows)
     if weights.dtype is INT16:
-        rounding, sums = Rounding.WIDE, INT64
+        rounding = Rounding.WIDE
+        sums = INT64
     weight_zero = weights.zero_point if len(scales) == 1 else 0
     if weights.is_sparse:  # TfLite has only its optimised kernel for these
         require(
@@ -84,11 +90,13 @@ def _lower_fully_connected(node: Node, product: Product) -> Buffer:
 
 def _lower_dynamic(node: Node, product: Product, channel_axis: int, activation: str = "NONE") -> Buffer:
     scales = weight_scales(node.input(1), channel_axis)
-    # Layers that read one tensor, as attention's three projections do, quantise it once.
-    rows = (node.input(0).buffer, product.source.shape, node.options.get("adj_x", False))
     quantize = partial(quantize_source, node.build, product, Sharing.ROW)
-    is_broadcast = product.source.size != node.input(0).buffer.size
-    source = quantize() if is_broadcast else node.once(("quantized rows", *rows), quantize)
+    rows = node.input(0).buffer
+    if product.source.size == rows.size and not node.options.get("adj_x"):
+        # Layers that read the same rows, as attention's three projections do, quantise them once.
+        source = node.once(("quantized rows", rows, product.source.shape), quantize)
+    else:
+        source = quantize()
     return lower_dynamic_range(
         node.build, product, source, scales, lambda value, _: apply_activation(value, activation)
     )
@@ -109,7 +117,8 @@ def _lower_matmul(node: Node, product: Product) -> Buffer:
     if left.dtype.is_float:
         # Over more, TfLite takes one row's scale for another's, and the results could not be checked.
         require(len(node.output.shape) <= 3, "dynamic range allows at most one batch axis")
-        return _lower_dynamic(node, product, len(right.shape) - (2 if node.options["adj_y"] else 1))
+        last = len(right.shape) - 1
+        return _lower_dynamic(node, product, channel_axis=last - 1 if node.options["adj_y"] else last)
     is_wide = left.dtype is INT16
     require(not is_wide or right.zero_point == 0, "int16 input needs weights with a zero point of 0")
     require(right.scale > 0, "the weights have no scale")
@@ -120,14 +129,16 @@ def _lower_matmul(node: Node, product: Product) -> Buffer:
 
 
 def _batched_product(node: Node, left: Input, right: Input) -> Product:
-    """Batch axes over which `right` is broadcast join the rows, if they come last."""
-    build, (*batch, rows, columns) = node.build, node.output.shape
+    """BATCH_MATMUL as a product. Trailing batch axes over which `right` is broadcast join the rows."""
+    build = node.build
+    *batch, rows, columns = node.output.shape
     source = _oriented(build, left.buffer, node.options["adj_x"])
     weights = _oriented(build, right.buffer, not node.options["adj_y"])
     depth = source.shape[-1]
     right_batch = (1,) * (len(batch) + 2 - weights.rank) + weights.shape[:-2]
     outer = max((axis + 1 for axis, extent in enumerate(right_batch) if extent != 1), default=0)
-    matrices, all_rows = math.prod(batch[:outer]), math.prod(batch[outer:]) * rows
+    matrices = math.prod(batch[:outer])
+    all_rows = math.prod(batch[outer:]) * rows
     source = _broadcast(build, source, (*batch, rows, depth))
     weights = _broadcast(build, weights, (*batch[:outer], *right_batch[outer:], columns, depth))
     return Product(

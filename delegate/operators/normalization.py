@@ -22,7 +22,8 @@ def _square(value: Expr) -> Expr:
 
 
 def _quantized_l2_normalization(node: Node, rows: Folding) -> Buffer:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     middle = output.dtype.limits[0] + 128
     require(
         (output.scale, output.zero_point) == (1 / 128, middle),
@@ -46,7 +47,8 @@ def _quantized_l2_normalization(node: Node, rows: Folding) -> Buffer:
 
 
 def validate_l2_normalization_operator(node: Node) -> Buffer:
-    source, rows = node.input(0).buffer, Folding.rows(node.build, node.output.shape)
+    source = node.input(0).buffer
+    rows = Folding.rows(node.build, node.output.shape)
     require_type(node.input(0), (*FLOAT, *EIGHT_BIT))
     require_same_type(node.input(0), node.output)
     require(fused_activation(node) == "NONE", "a fused activation is not supported")
@@ -73,7 +75,8 @@ def validate_local_response_normalization_operator(node: Node) -> Buffer:
 
     The reference kernel alone leaves out the last of them.
     """
-    source, options = node.input(0).buffer, node.options
+    source = node.input(0).buffer
+    options = node.options
     require_type(node.input(0), FLOAT)
     require(options["radius"] >= 0, "the radius must not be negative")
     radius = min(options["radius"], source.shape[-1])

@@ -28,7 +28,8 @@ LARGEST_PADDED_RANK = 5
 
 def validate_pad_operator(node: Node) -> Buffer:
     """PAD and PADV2 are one kernel, whose third input is optional."""
-    source = copied_input(node, USUAL, largest_rank=LARGEST_PADDED_RANK).buffer
+    source = copied_input(node, USUAL).buffer
+    require(source.rank <= LARGEST_PADDED_RANK, f"ranks above {LARGEST_PADDED_RANK} are not supported")
     before = integers(node, 1, "paddings", INDICES | {DType.INT8, DType.INT16})[::2]
     fill = _fill_value(node)
     if node.output.shape == source.shape:
@@ -39,17 +40,12 @@ def validate_pad_operator(node: Node) -> Buffer:
     )
 
 
-validate_padv2_operator = validate_pad_operator
-
-
 def _fill_value(node: Node) -> Expr | int:
-    source, given = node.input(0), node.optional_input(2)
+    source = node.input(0)
+    given = node.optional_input(2)
     is_quantized = source.dtype is DType.UINT8 or (source.dtype in QUANTIZED and source.quantization)
     if given is None:
-        zero = node.output.zero_point if is_quantized else 0
-        is_storable = not zero or source.dtype.limits[0] <= zero <= source.dtype.limits[1]
-        require(is_storable, f"zero point {zero} is out of range for {source.dtype}")
-        return zero
+        return node.output.zero_point if is_quantized else 0
     require_copyable(node, USUAL, given)
     if is_quantized:
         require_quantized_alike(node, given)
@@ -60,13 +56,13 @@ def validate_mirror_pad_operator(node: Node) -> Buffer:
     source = copied_input(node, ANY).buffer
     require_quantization_kept(node, node.input(0))
     before = integers(node, 1, "paddings")[::2]
-    repeats_edge = int(node.options["mode"] == "SYMMETRIC")
+    skipped = 1 if node.options["mode"] == "REFLECT" else 0  # a reflection leaves the edge itself out
 
     def mirrored(index: Expr, start: int, extent: int) -> Expr:
         # Comparisons on the index itself let a back end split its loop into three straight runs.
         end = start + extent
-        right = select(index < end, index - start, end + extent - 2 + repeats_edge - index)
-        return select(index < start, start - repeats_edge - index, right)
+        right = select(index < end, index - start, end + extent - 1 - skipped - index)
+        return select(index < start, start - 1 + skipped - index, right)
 
     return node.build.map(
         node.output.shape, source.dtype, lambda at: load(source, map(mirrored, at, before, source.shape))
@@ -74,10 +70,11 @@ def validate_mirror_pad_operator(node: Node) -> Buffer:
 
 
 def _blocks_and_margins(node: Node) -> tuple[Buffer, list[int], list[int]]:
-    """The source; for each spatial axis, the block's size and the padding or crop at the start."""
+    """The source, the block's size on each spatial axis, and the padding or crop at the start of each."""
     source = copied_input(node, ANY)
     require_quantization_kept(node, source)
-    blocks, margins = integers(node, 1, "block sizes", INT32_ONLY), integers(node, 2, "margins", INT32_ONLY)
+    blocks = integers(node, 1, "block sizes", INT32_ONLY)
+    margins = integers(node, 2, "margins", INT32_ONLY)
     return source.buffer, blocks, margins[::2]
 
 

@@ -67,8 +67,10 @@ class _Axis:
 
 class _Pool:
     def __init__(self, node: Node, dtypes: tuple[DType, ...]) -> None:
-        self.node, self.source = node, node.input(0).buffer
-        dtype, extents = node.input(0).dtype, self.source.shape[1:-1]
+        self.node = node
+        self.source = node.input(0).buffer
+        dtype = node.input(0).dtype
+        extents = self.source.shape[1:-1]
         require(dtype in dtypes, f"{dtype} input is not supported")
         require(node.output.dtype is dtype, f"{dtype} input cannot give {node.output.dtype} output")
         self.axes = [
@@ -108,7 +110,7 @@ class _Pool:
 
 
 def _mean(total: Expr, count: Expr) -> Expr:
-    """Integers round half away from zero."""
+    """total / count. Integers round half away from zero."""
     if total.dtype.is_float:
         return total / cast(count, FLOAT32)
     dividend = abs(total) + (count >> 1)
@@ -150,7 +152,7 @@ def validate_l2_pool2d_operator(node: Node) -> Buffer:
 
 
 def validate_max_pool_with_argmax_operator(node: Node) -> list[Buffer]:
-    """The index is that of the first maximum within its window, row by row."""
+    """The maxima, and the index of each within its window: that of the first, row by row."""
     pool = _Pool(node, (FLOAT32,))
     require(len(node.outputs) == 2 and node.outputs[1].dtype is FLOAT32, "the indices must be float32")
     rows, columns = pool.axes
@@ -180,7 +182,8 @@ def validate_max_unpooling_operator(node: Node) -> Buffer:
 
 def _unpool_in_windows(node: Node, values: Buffer, indices: Buffer) -> Buffer:
     """MediaPipe's operator: a float index counts the places of its own window."""
-    options, (batch, height, width, channels) = node.options, values.shape
+    options = node.options
+    batch, height, width, channels = values.shape
     sizes = options["filter_height"], options["filter_width"]
     require(sizes == (options["stride_h"], options["stride_w"]), "the filter must be as large as the stride")
 
@@ -196,7 +199,8 @@ def _unpool_in_windows(node: Node, values: Buffer, indices: Buffer) -> Buffer:
 
 def _unpool_in_images(node: Node, values: Buffer, indices: Buffer) -> Buffer:
     """TfLite's operator of the same name: an int32 index counts the elements of its output image."""
-    batch, size = node.output.shape[0], math.prod(node.output.shape[1:])
+    batch = node.output.shape[0]
+    size = math.prod(node.output.shape[1:])
     images = node.build.scatter(
         (batch, size),
         FLOAT32,

@@ -60,7 +60,8 @@ def _filled(node: Node, folding: Folding, value: float) -> Buffer:
 
 
 def _plain_fold(fold: Fold, node: Node, folding: Folding) -> Buffer:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     require(source.quantization == output.quantization, "the input and output must be quantized alike")
     return folding.fold(fold, output.dtype, partial(load, source.buffer))
 
@@ -69,7 +70,8 @@ def _extreme(fold: Fold, node: Node, folding: Folding) -> Buffer:
     source = node.input(0).buffer
     if source.dtype is not FLOAT32:
         if 0 in folding.extents:  # the fold's own identity is that of the widened type
-            return _filled(node, folding, source.dtype.limits[0 if fold is Fold.MAXIMUM else 1])
+            least, greatest = source.dtype.limits
+            return _filled(node, folding, least if fold is Fold.MAXIMUM else greatest)
         return _plain_fold(fold, node, folding)
     if source.size == 0:
         return _filled(node, folding, -FLOAT32_MAX if fold is Fold.MAXIMUM else FLOAT32_MAX)
@@ -80,7 +82,9 @@ def _extreme(fold: Fold, node: Node, folding: Folding) -> Buffer:
 
 
 def _quantized_sum(node: Node, folding: Folding, divisor: int) -> Buffer:
-    source, output, count = node.input(0), node.output, math.prod(folding.extents)
+    source = node.input(0)
+    output = node.output
+    count = math.prod(folding.extents)
     require_quantized(source, output)
     if count == 0:
         return _filled(node, folding, 0)
@@ -104,7 +108,8 @@ def _sum(node: Node, folding: Folding) -> Buffer:
 
 
 def _mean(node: Node, folding: Folding) -> Buffer:
-    source, count = node.input(0).buffer, math.prod(folding.extents)
+    source = node.input(0).buffer
+    count = math.prod(folding.extents)
     if source.dtype in QUANTIZED:
         return _quantized_sum(node, folding, count)
     if count == 0:
@@ -116,8 +121,10 @@ def _mean(node: Node, folding: Folding) -> Buffer:
 
 
 def _quantized_product(node: Node, folding: Folding) -> Buffer:
-    """TfLite rounds after each factor, so the factors are taken in order."""
-    source, output, count = node.input(0), node.output, math.prod(folding.extents)
+    """A quantized REDUCE_PROD. TfLite rounds after each factor, so the factors are taken in order."""
+    source = node.input(0)
+    output = node.output
+    count = math.prod(folding.extents)
     require_type(source, SIGNED_QUANTIZED)
     require_quantized(source, output)
     if count == 0:
@@ -159,7 +166,8 @@ def _axis_values(node: Node, dtypes: Sequence[DType] = (INT32,)) -> list[int]:
 
 
 def validate_reduce_operator(reducer: Reducer, dtypes: Sequence[DType], node: Node) -> Buffer:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     require_type(source, dtypes)
     require_same_type(source, output)
     require_symmetric_int16(source, output)
@@ -169,7 +177,8 @@ def validate_reduce_operator(reducer: Reducer, dtypes: Sequence[DType], node: No
 
 def _first_extreme(fold: Fold, folding: Folding, source: Buffer, dtype: DType) -> Buffer:
     """The first index of the extreme, passing over NaN; 0 if there is nothing else."""
-    (axis,), (count,) = folding.axes, folding.extents
+    (axis,) = folding.axes
+    (count,) = folding.extents
     if source.dtype.size == 1 and count <= 2**_INDEX_BITS:
         sign = -1 if fold is Fold.MAXIMUM else 1
 
@@ -197,7 +206,8 @@ def _hidden_behind_nan(folding: Folding, source: Buffer) -> Element:
     pair wins if it is NaN. So nothing but NaN in the first lane hides all lanes, and in the third hides the
     fourth. The elements after the last whole vector are always seen.
     """
-    (axis,), (count,) = folding.axes, folding.extents
+    (axis,) = folding.axes
+    (count,) = folding.extents
     vectors, tail = divmod(count, _STOCK_LANES)
     counter = INT32 if vectors < 2**15 else INT64
     half = 4 * counter.size  # each half of a sum's bits counts the numbers in one lane
@@ -210,7 +220,8 @@ def _hidden_behind_nan(folding: Folding, source: Buffer) -> Element:
         return select(is_number, look_up(units, at[axis]), 0)
 
     def hiding_level(counts: Expr) -> Expr:
-        in_first_lane, in_third_lane = counts & (2**half - 1), counts >> half
+        in_first_lane = counts & (2**half - 1)
+        in_third_lane = counts >> half
         return select(equal(in_first_lane, 0), 2, select(equal(in_third_lane, 0), 1, 0))
 
     units = by_lane([1, 0, 2**half, 0], 0, counter)
@@ -225,7 +236,8 @@ def _hidden_behind_nan(folding: Folding, source: Buffer) -> Element:
 
 
 def validate_arg_min_max_operator(fold: Fold, node: Node) -> Buffer:
-    source, dtype = node.input(0), node.options["output_type"]
+    source = node.input(0)
+    dtype = node.options["output_type"]
     require_type(source, _ORDERED)
     require(dtype in INTEGERS, f"indices of type {dtype} are not supported")
     axis = resolve_axis(_axis_values(node, INTEGERS)[0], len(source.shape))
@@ -248,7 +260,8 @@ def validate_cumsum_operator(node: Node) -> Buffer:
 
 
 def _cumulative_sum(node: Node, source: Buffer, axis: int) -> Buffer:
-    folding, count = Folding(node.build, source.shape, [axis]), source.shape[axis]
+    folding = Folding(node.build, source.shape, [axis])
+    count = source.shape[axis]
 
     def in_order(index: Expr) -> Expr:
         return (count - 1) - index if node.options["reverse"] else index
@@ -260,7 +273,8 @@ def _cumulative_sum(node: Node, source: Buffer, axis: int) -> Buffer:
         return [build.map(folding.result_shape, source.dtype, element)]
 
     zeros = _filled(node, folding, 0)
-    history, lag = node.build.scan(count, [zeros], body)[0].history, int(node.options["exclusive"])
+    history = node.build.scan(count, [zeros], body)[0].history
+    lag = 1 if node.options["exclusive"] else 0
     return folding.each_element(
         source.dtype,
         lambda at: load_padded(history, [in_order(at[axis]) - lag, *folding.position(at, [as_index(0)])], 0),

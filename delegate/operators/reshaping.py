@@ -24,15 +24,10 @@ from litekiln.lowering.node import Node, Support, require
 
 BLOCK_TYPES: Types = NUMBERS - {DType.INT16}
 SPARSE_TYPES: Types = frozenset({DType.INT8, DType.FLOAT16, DType.FLOAT32})
-LARGEST_RANK = 8
 
 
 def validate_reshape_operator(node: Node) -> Buffer:
     return node.build.view(copied_input(node, ANY).buffer, node.output.shape)
-
-
-def validate_squeeze_operator(node: Node) -> Buffer:
-    return node.build.view(copied_input(node, ANY, largest_rank=LARGEST_RANK).buffer, node.output.shape)
 
 
 def validate_expand_dims_operator(node: Node) -> Buffer:
@@ -42,26 +37,28 @@ def validate_expand_dims_operator(node: Node) -> Buffer:
 
 
 def validate_densify_operator(node: Node) -> Buffer:
-    """An input's buffer is dense already."""
+    """Nothing is left to do, since a lowering gets every sparse input as a dense buffer."""
     source = copied_input(node, SPARSE_TYPES).buffer
     require(source.is_constant, "the sparse tensor must be constant")
     return source
 
 
 def validate_transpose_operator(node: Node) -> Buffer:
-    source = copied_input(node, ANY, largest_rank=LARGEST_RANK).buffer
+    source = copied_input(node, ANY).buffer
     order = permutation(integers(node, 1, "axes", INT32_ONLY), source.rank)
     return _transposed(node, source, source.shape, order)
 
 
 def validate_depth_to_space_operator(node: Node) -> Buffer:
-    source, block = copied_input(node, BLOCK_TYPES).buffer, node.options["block_size"]
+    source = copied_input(node, BLOCK_TYPES).buffer
+    block = node.options["block_size"]
     batches, height, width, depth = source.shape
     return _transposed(node, source, (batches, height, width, block, depth // block), (0, 1, 3, 2, 4))
 
 
 def validate_space_to_depth_operator(node: Node) -> Buffer:
-    source, block = copied_input(node, BLOCK_TYPES).buffer, node.options["block_size"]
+    source = copied_input(node, BLOCK_TYPES).buffer
+    block = node.options["block_size"]
     batches, height, width, depth = node.output.shape
     return _transposed(node, source, (batches, height, block, width, depth // block), (0, 1, 3, 2, 4))
 
@@ -75,7 +72,7 @@ def _transposed(node: Node, source: Buffer, shape: Shape, order: Sequence[int]) 
 
 
 def validate_reverse_v2_operator(node: Node) -> Buffer:
-    source = copied_input(node, USUAL, largest_rank=LARGEST_RANK).buffer
+    source = copied_input(node, USUAL).buffer
     axes = sorted(resolve_axis(axis, source.rank) for axis in integers(node, 1, "axes", INT32_ONLY))
     require(axes and axes == list(range(axes[0], axes[-1] + 1)), f"axes {axes} are not adjacent")
 
@@ -92,6 +89,6 @@ OPERATORS = {
     "RESHAPE": Support(validate_reshape_operator, listed(ANY)),
     "REVERSE_V2": Support(validate_reverse_v2_operator, listed(USUAL), "constant, adjacent axes"),
     "SPACE_TO_DEPTH": Support(validate_space_to_depth_operator, listed(BLOCK_TYPES)),
-    "SQUEEZE": Support(validate_squeeze_operator, listed(ANY)),
+    "SQUEEZE": Support(validate_reshape_operator, listed(ANY)),
     "TRANSPOSE": Support(validate_transpose_operator, listed(ANY)),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,9 @@ from litekiln.lowering.quantized import QUANTIZED
 BILINEAR_TYPES: Types = frozenset({FLOAT32, *QUANTIZED})
 NEAREST_TYPES: Types = ANY - {INT64, DType.FLOAT64}
 
-ROWS, COLUMNS = _AXES = 1, 2
+ROWS = 1
+COLUMNS = 2
+_AXES = (ROWS, COLUMNS)
 LONGEST_SIDE = 2**24  # each index has a row in a table, even if the image is empty
 FRACTION_BITS = 10  # of the int8 and int16 kernels' coordinates
 EXACT_FRACTION_BITS = 7  # twice this, a byte and a carry fit a float's significand
@@ -52,7 +55,8 @@ def _image(node: Node, types: Types) -> Buffer:
 
 def _spans(node: Node, axis: int) -> tuple[int, int]:
     """The lengths of the input and of the output that are laid over each other."""
-    old, new = node.input(0).shape[axis], node.output.shape[axis]
+    old = node.input(0).shape[axis]
+    new = node.output.shape[axis]
     return (old - 1, new - 1) if node.options["align_corners"] and new > 1 else (old, new)
 
 
@@ -92,7 +96,8 @@ def _blend(node: Node, image: Buffer) -> Element:
     if image.dtype is FLOAT32:
         return _axis_by_axis(node, image, rows, columns, FLOAT32, FLOAT32)
     # TfLite blends uint8 in floats. With the short fractions of most scales, none of that rounds.
-    exact_rows, exact_columns = _as_fixed_point(rows), _as_fixed_point(columns)
+    exact_rows = _as_fixed_point(rows)
+    exact_columns = _as_fixed_point(columns)
     if exact_rows and exact_columns:
         return _blend_in_fixed_point(node, image, exact_rows, exact_columns)
     return _blend_bytes_in_float(node, image, rows, columns)
@@ -114,9 +119,11 @@ def _gains_rows(node: Node) -> bool:
 
 
 def _float_samples(node: Node, axis: int) -> Samples:
-    positions, last = _scaled_positions(node, axis), node.input(0).shape[axis] - 1
+    positions = _scaled_positions(node, axis)
+    last = node.input(0).shape[axis] - 1
     positions = positions - _HALF if node.options["half_pixel_centers"] else positions
-    lower, upper = np.floor(positions).clip(0, last), np.ceil(positions).clip(0, last)
+    lower = np.floor(positions).clip(0, last)
+    upper = np.ceil(positions).clip(0, last)
     return Samples(lower.astype(np.int32), upper.astype(np.int32), positions - lower)
 
 
@@ -128,14 +135,14 @@ def _as_fixed_point(samples: Samples) -> Samples | None:
 
 
 def _shortened(samples: Samples) -> Samples:
-    """Dropping the low bits that every share lacks changes no result, and allows narrower types."""
-    common = int(np.bitwise_or.reduce(samples.share)) | 1 << samples.bits
-    spare = (common & -common).bit_length() - 1
+    """The same samples without the low bits that every share lacks, which allows narrower types."""
+    common_factor = math.gcd(2**samples.bits, *np.unique(samples.share).tolist())
+    spare = int(math.log2(common_factor))
     return samples._replace(share=samples.share >> spare, bits=samples.bits - spare)
 
 
 def _blend_bytes_in_float(node: Node, image: Buffer, rows: Samples, columns: Samples) -> Element:
-    """Four products of three factors, in TfLite's order: a separable form would round differently."""
+    """Blend uint8 by four float products, in TfLite's order: a separable form would round differently."""
     channels = image.shape[-1]
     # With few channels a vector has to span pixels. Spreading the columns out first makes whole rows
     # contiguous, and leaves the slow gathers to the smaller image.
@@ -165,20 +172,26 @@ def _blend_bytes_in_float(node: Node, image: Buffer, rows: Samples, columns: Sam
 
 
 def _fixed_point_samples(node: Node, axis: int) -> Samples:
-    (old, new), one = _spans(node, axis), 1 << FRACTION_BITS
-    step, last = (one * old + new // 2) // new, node.input(0).shape[axis] - 1
+    old, new = _spans(node, axis)
+    one = 1 << FRACTION_BITS
+    step = (one * old + new // 2) // new
+    last = node.input(0).shape[axis] - 1
     start = step // 2 - one // 2 if node.options["half_pixel_centers"] else 0
     # A step that was rounded up can pass the last pixel. TfLite reads outside the row; we repeat the edge.
     positions = (np.arange(node.output.shape[axis]) * step + start).clip(0, last * one)
     share = positions % one
-    return _shortened(Samples(positions // one, positions // one + (share > 0), share, FRACTION_BITS))
+    lower = positions // one
+    upper = np.where(share > 0, lower + 1, lower)
+    return _shortened(Samples(lower, upper, share, FRACTION_BITS))
 
 
 def _between(samples: Samples, axis: int, element: Element, dtype: DType) -> Element:
     """Interpolate along one axis. An integer result is not rounded, but greater by a factor of 2 ** bits."""
 
     def interpolated(at: Indices) -> Expr:
-        lower, upper = (cast(element(_at(at, axis, table)), dtype) for table in samples[:2])
+        lower, upper = (
+            cast(element(_at(at, axis, table)), dtype) for table in (samples.lower, samples.upper)
+        )
         share = per_channel(samples.share, at[axis], dtype)
         if dtype.is_float:
             return multiply_add(upper, share, lower * per_channel(1 - samples.share, at[axis], dtype))
@@ -195,13 +208,14 @@ def _axis_by_axis(
 
 
 def _blend_in_fixed_point(node: Node, image: Buffer, rows: Samples, columns: Samples) -> Element:
-    """Nothing is rounded until the end, so the two axes can be done one after the other."""
-    is_unsigned, bits = image.dtype is DType.UINT8, rows.bits + columns.bits
-    value_bits = 8 * image.dtype.size + is_unsigned
+    """Blend integers, one axis after the other, which is exact because nothing is rounded until the end."""
+    is_unsigned = image.dtype is DType.UINT8
+    bits = rows.bits + columns.bits
+    value_bits = 9 if is_unsigned else 8 * image.dtype.size  # with a sign
     stored = DType.INT16 if value_bits + columns.bits <= 16 else INT32
     total = _axis_by_axis(node, image, rows, columns, stored, INT32 if value_bits + bits < 32 else INT64)
     if is_unsigned:
-        return lambda at: (total(at) + (1 << bits >> 1)) >> bits
+        return lambda at: (total(at) + 2**bits // 2) >> bits
     return lambda at: rounding_shift(total(at), bits)
 
 

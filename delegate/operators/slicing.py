@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from litekiln.graph.shapes import resolve_axis, slice_ranges, strided_slice
+from litekiln.graph.shapes.slicing import slice_masks, sliced_axis_count
 from litekiln.graph.tensor import Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import INT64, Expr, load
@@ -34,10 +35,8 @@ def _take(node: Node, source: Buffer, ranges: Sequence[range], shape: Shape) -> 
 
     def element(at: Indices) -> Expr:
         moving = (index for index, extent in zip(at, shape, strict=True) if extent != 1)
-        return load(
-            source,
-            [taken[0] if len(taken) == 1 else next(moving) * taken.step + taken[0] for taken in ranges],
-        )
+        offsets = [0 if len(taken) == 1 else next(moving) * taken.step for taken in ranges]
+        return load(source, [offset + taken.start for offset, taken in zip(offsets, ranges, strict=True)])
 
     return node.build.map(shape, source.dtype, element)
 
@@ -52,16 +51,19 @@ def validate_strided_slice_operator(node: Node) -> Buffer:
     source = copied_input(node, ANY).buffer
     begin, end, strides = (integers(node, position, "bounds", INT32_ONLY) for position in (1, 2, 3))
     # TfLite lets an ellipsis swallow at least one axis, and then misreads the entries that follow it.
-    ellipsis, entries = node.options["ellipsis_mask"], (1 << len(begin)) - 1
-    sliced_axes = (entries & ~ellipsis & ~node.options["new_axis_mask"]).bit_count()
-    require(not ellipsis & entries >> 1 or sliced_axes < source.rank, "an inner ellipsis covers no axis")
+    masks = slice_masks(node.options, len(begin))
+    has_inner_ellipsis = any("ellipsis" in mask for mask in masks[:-1])
+    covers_an_axis = sliced_axis_count(masks) < source.rank
+    require(covers_an_axis or not has_inner_ellipsis, "an inner ellipsis covers no axis")
     return _take(node, source, *strided_slice(source.shape, begin, end, strides, node.options))
 
 
 def _cut(node: Node, source: Buffer, axis: int, keeps_axis: bool = True) -> list[Buffer]:
     """The outputs as consecutive pieces of one axis."""
-    axis, ranges = resolve_axis(axis, source.rank), list(map(range, source.shape))
-    pieces, start = [], 0
+    axis = resolve_axis(axis, source.rank)
+    ranges = list(map(range, source.shape))
+    pieces = []
+    start = 0
     for output in node.outputs:
         ranges[axis] = range(start, start + (output.shape[axis] if keeps_axis else 1))
         pieces.append(_take(node, source, ranges, output.shape))

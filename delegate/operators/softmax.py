@@ -55,7 +55,8 @@ def _rows(node: Node) -> tuple[Folding, Element]:
 
 
 def _float_softmax(node: Node) -> Buffer:
-    (rows, difference), beta = _rows(node), node.options["beta"]
+    rows, difference = _rows(node)
+    beta = node.options["beta"]
     exp: Callable[[Expr], Expr] = functions.exp_of_negative if beta >= 0 else functions.exp
     powers = rows.each_element(FLOAT32, lambda at: exp(difference(at) * beta))
     shares = rows.fold(Fold.SUM, FLOAT32, partial(load, powers), lambda total: 1 / total)
@@ -75,14 +76,15 @@ class _Exponent:
 
     @property
     def least_difference(self) -> int:
-        """Below this the argument may overflow, and the power counts as zero."""
-        return -((31 << 26) >> int(quantize_multiplier(self.multiplier)[1]))
+        """The difference below which the argument may overflow, and the power counts as zero."""
+        _, exponent = quantize_multiplier(self.multiplier)
+        return -((31 << 26) >> int(exponent))
 
     def argument(self, difference: Expr) -> Expr:
         return requantize(difference, Requantization.of(self.multiplier))
 
     def power(self, difference: Expr) -> Expr:
-        """Q0"""
+        """exp of a difference, as a Q0."""
         return load(tabulate((-255, 0), INT32, self._power, _NOT_NEGATIVE), [difference + 255])
 
     def _power(self, difference: Expr) -> Expr:
@@ -91,12 +93,12 @@ class _Exponent:
 
 
 def _shift_rounding_up(value: Expr, count: Expr | int) -> Expr:
-    """By 1 to 32 bits, with no overflow."""
+    """Shift right by 1 to 32 bits, rounding halves up, with no overflow."""
     return ((value >> (count - 1)) + 1) >> 1
 
 
 def _sum_of_powers(rows: Folding, power: Element) -> Buffer:
-    """An unsigned Q12. Where TfLite's sum would wrap around, this one saturates."""
+    """Each row's sum, as an unsigned Q12. Where TfLite's would wrap around, this one saturates."""
     wide = INT32 if rows.shape[-1] < 2**13 else INT64
 
     def finish(total: Expr) -> Expr:
@@ -108,7 +110,8 @@ def _sum_of_powers(rows: Folding, power: Element) -> Buffer:
 
 
 def _eight_bit_softmax(node: Node) -> Buffer:
-    (rows, difference), dtype = _rows(node), node.output.dtype
+    rows, difference = _rows(node)
+    dtype = node.output.dtype
     exponent = _Exponent.of(single(node.options["beta"]) * node.input(0).scale)
     powers = rows.each_element(INT32, lambda at: exponent.power(difference(at)))
     sums = _sum_of_powers(rows, partial(load, powers))
@@ -139,7 +142,9 @@ def _int16_tables() -> tuple[Table, Table]:
 
 
 def _int16_softmax(node: Node) -> Buffer:
-    (rows, difference), (exp, inverse), short = _rows(node), _int16_tables(), DType.INT16
+    rows, difference = _rows(node)
+    exp, inverse = _int16_tables()
+    short = DType.INT16
     multiplier = node.input(0).scale * single(node.options["beta"]) / (10 / 65535)
     require(abs(multiplier) < 2**30, "beta times the input's scale is too large")
     scaling = Requantization.of(multiplier, zero_point=32767, limits=short.limits)
@@ -166,7 +171,8 @@ def _require_output(output: Operand, steps: int, zero_point: int, tolerance: flo
 
 
 def validate_softmax_operator(node: Node) -> Buffer:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     require_type(source, (*FLOATS, *QUANTIZED))
     if not (source.dtype in EIGHT_BIT and output.dtype is DType.INT16):
         require_same_type(source, output)
@@ -183,7 +189,8 @@ def validate_softmax_operator(node: Node) -> Buffer:
 
 
 def _eight_bit_log_softmax(node: Node) -> Buffer:
-    (rows, difference), (least, greatest) = _rows(node), node.output.dtype.limits
+    rows, difference = _rows(node)
+    least, greatest = node.output.dtype.limits
     exponent = _Exponent.of(node.input(0).scale)
     sums = _sum_of_powers(rows, lambda at: exponent.power(difference(at)))
 
@@ -202,7 +209,8 @@ def _eight_bit_log_softmax(node: Node) -> Buffer:
 
 
 def validate_log_softmax_operator(node: Node) -> Buffer:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     require_type(source, (*FLOAT, *EIGHT_BIT))
     require_same_type(source, output)
     if source.dtype in EIGHT_BIT:

@@ -1,4 +1,4 @@
-"""ElementwiseUnary: the mathematical functions of one operand."""
+"""The mathematical functions of one operand."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ _RSQRT_BITS = 20
 
 
 def _quantized_abs(node: Node, value: Expr) -> Expr:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     require_symmetric_int16(source, output)
     return rescale(abs(value - source.zero_point), source.scale / output.scale, output)
 
@@ -51,13 +52,15 @@ def _in_domain(node: Node, value: Expr, message: str) -> Expr:
 
 
 def _quantized_sqrt(node: Node, value: Expr) -> Expr:
-    value, output = _in_domain(node, value, "Sqrt is only defined for non-negative values"), node.output
+    value = _in_domain(node, value, "Sqrt is only defined for non-negative values")
+    output = node.output
     steps = functions.square_root(dequantize(value, node.input(0))) / output.scale
     return clamp(cast(steps, INT32) + output.zero_point, *output.dtype.limits)
 
 
 def _quantized_rsqrt(node: Node, value: Expr) -> Expr:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     value = _in_domain(node, value, "Rsqrt is only defined for positive values")
     greatest = output.dtype.limits[1]
 
@@ -83,7 +86,8 @@ def _quantized_exp(node: Node, value: Expr) -> Expr:
 
 
 def _quantized_log(node: Node, value: Expr) -> Expr:
-    source, output = node.input(0), node.output
+    source = node.input(0)
+    output = node.output
     require_symmetric_int16(source, output)
     lowest = np.float32((output.dtype.limits[0] - output.zero_point) * output.scale)
     return transformed(value, source, output, lambda x: np.where(x > 0, c_library("logf", x), lowest))

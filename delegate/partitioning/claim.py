@@ -122,7 +122,8 @@ def _warn_of_refused_user_operators(claim: Claim) -> None:
 def _reason_to_claim_nothing(subgraph: Subgraph) -> str:
     if len(subgraph.order) > MAX_NODES:
         return f"the graph is over the limit of {MAX_NODES} nodes"
-    tensors, used = subgraph.graph.tensors, set[int]()
+    tensors = subgraph.graph.tensors
+    used = set[int]()
     for node in subgraph.order:
         operator = subgraph.graph.operators[node]
         used.update(operator.inputs)
@@ -136,7 +137,7 @@ def _reason_to_claim_nothing(subgraph: Subgraph) -> str:
 
 
 def _find_ends(graph: Graph, whole: Sequence[Fragment]) -> None:
-    """TfLite tells a subgraph's inputs and outputs only as the boundary of a partition of all its nodes."""
+    """Set the graph's inputs and outputs, which TfLite tells only as the boundary of all its nodes."""
     graph.outputs = [index for fragment in whole for index in fragment.outputs]
     read = {index for fragment in whole for index in fragment.inputs} - {ABSENT, *graph.outputs}
     graph.inputs = [
@@ -148,7 +149,8 @@ def _trial_shapes(graph: Graph, size: int) -> dict[int, Shape]:
     """The inputs that have a free axis other than the batch, with `size` along it."""
     shapes = {}
     for index in graph.inputs:
-        stored, signature = graph.tensors[index].info.shape, graph.tensors[index].signature or ()
+        stored = graph.tensors[index].info.shape
+        signature = graph.tensors[index].signature or ()
         free = [axis for axis, extent in enumerate(signature) if extent < 0 and (axis or len(stored) == 1)]
         if free:
             shapes[index] = tuple(size if axis in free else extent for axis, extent in enumerate(stored))
@@ -156,7 +158,7 @@ def _trial_shapes(graph: Graph, size: int) -> dict[int, Shape]:
 
 
 def _try_nodes(subgraph: Subgraph, options: Options, shapes: Mapping[int, Shape]) -> Claim:
-    """A node is supported if it can be lowered."""
+    """Lower each node at these input shapes. Those that can be lowered are supported."""
     lowering = Lowering(subgraph.graph, shapes)
     claim = Claim(subgraph, lowering=None if shapes else lowering)
 
@@ -165,7 +167,8 @@ def _try_nodes(subgraph: Subgraph, options: Options, shapes: Mapping[int, Shape]
 
     free_in_inputs = max(map(free_axes, subgraph.graph.inputs), default=0)
     for node in subgraph.order:
-        operator, first = subgraph.graph.operators[node], len(lowering.primitives)
+        operator = subgraph.graph.operators[node]
+        first = len(lowering.primitives)
         reason, is_shaped = _lower(claim, lowering, node)
         if not is_shaped or not claim.unpredictable.isdisjoint(operator.inputs):
             claim.unpredictable.update(i for i in operator.outputs if free_axes(i) > free_in_inputs)
@@ -201,7 +204,7 @@ def _lower(claim: Claim, lowering: Lowering, node: int) -> tuple[str, bool]:
 
 
 def _note_constants(claim: Claim, lowering: Lowering, operator: Operator, is_claimed: bool) -> None:
-    """Later nodes may rely on a constant only if it is one at every shape and in every partition."""
+    """Sort a node's constant outputs. Readers may rely only on those that are constant in every partition."""
     tensors = claim.graph.tensors
     varying = {i for i in operator.inputs if i != ABSENT and tensors[i].data is None} - claim.static
     if not varying and not operator.is_custom:  # a static node may be left to TfLite, which needs a kernel
@@ -215,7 +218,7 @@ def _note_constants(claim: Claim, lowering: Lowering, operator: Operator, is_cla
 
 
 def _leave_shared_variables(claim: Claim) -> None:
-    """TfLite orders partitions by the flow of values, which does not show who updates a variable."""
+    """Refuse nodes that share a variable: TfLite orders partitions without seeing who updates one."""
     for node in claim.nodes:
         operator = claim.graph.operators[node]
         variables = [i for i in operator.inputs if i != ABSENT and claim.graph.tensors[i].is_variable]
@@ -225,7 +228,8 @@ def _leave_shared_variables(claim: Claim) -> None:
 
 
 def _leave_small_fragments(claim: Claim, fragments: Sequence[Fragment]) -> None:
-    subgraph, left = claim.subgraph, set(claim.refusals)
+    subgraph = claim.subgraph
+    left = set(claim.refusals)
     # Beside these, XNNPACK may run a fragment with no boundary. Beside the others, claiming costs no time.
     joinable = {node for node in left if claim.graph.operators[node].code in DEFINITIONS}
     for fragment in fragments:
@@ -246,7 +250,7 @@ def _leave_small_fragments(claim: Claim, fragments: Sequence[Fragment]) -> None:
 
 
 def _leave_shared_constants(claim: Claim) -> None:
-    """XNNPACK drops a node whose weights come from another delegate."""
+    """Refuse nodes whose constants TfLite reads: XNNPACK takes no weights from another delegate."""
     for node in reversed(claim.nodes):
         outputs = claim.graph.operators[node].outputs
         readers = (reader for tensor in outputs for reader in claim.subgraph.readers[tensor])

@@ -59,7 +59,7 @@ def two_alike(operands: Operands) -> Shape:
 
 
 def select(operands: Operands) -> Shape:
-    """The condition is a scalar, or has the shape of the values, or picks whole rows of them."""
+    """SELECT, whose condition is a scalar, or has the shape of the values, or picks whole rows of them."""
     operands.expect(3)
     condition, chosen, _ = shapes = operands.shapes()
     if all(math.prod(shape) == 1 for shape in shapes):
@@ -96,7 +96,8 @@ def arg_extreme(operands: Operands) -> Shape:
 
 def along_given_axes(operands: Operands) -> Shape:
     operands.expect(2)
-    (count,), shape = operands.shape(1, 1), operands.shape(0)
+    (count,) = operands.shape(1, 1)
+    shape = operands.shape(0)
     check(count <= len(shape), f"{count} axes are too many for shape {shape}")
     return shape
 

@@ -29,7 +29,9 @@ class Operands:
     def __init__(
         self, operator: Operator, inputs: Sequence[TensorInfo | None], constant: Callable[[int], Array]
     ) -> None:
-        self.options, self.inputs, self.constant = operator.options, inputs, constant
+        self.options = operator.options
+        self.inputs = inputs
+        self.constant = constant
 
     def expect(self, *counts: int) -> None:
         if len(self.inputs) not in counts:

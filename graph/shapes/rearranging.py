@@ -91,9 +91,10 @@ def pad(operands: Operands) -> Shape:
 
 def mirror_pad(operands: Operands) -> Shape:
     operands.expect(2)
-    shape, edge = operands.shape(0), operands.options["mode"] == "REFLECT"
+    shape = operands.shape(0)
+    skipped = 1 if operands.options["mode"] == "REFLECT" else 0  # a reflection leaves the edge itself out
     paddings = operands.pairs(1, len(shape))
-    fits = all(max(pair) <= size - edge for size, pair in zip(shape, paddings, strict=True))
+    fits = all(max(pair) <= size - skipped for size, pair in zip(shape, paddings, strict=True))
     check(fits, f"paddings {paddings} are more than shape {shape} can mirror")
     return _padded(shape, paddings)
 
@@ -107,7 +108,8 @@ def tile(operands: Operands) -> Shape:
 
 def broadcast_to(operands: Operands) -> Shape:
     operands.expect(2)
-    shape, wanted = operands.shape(0), operands.vector(1)
+    shape = operands.shape(0)
+    wanted = operands.vector(1)
     check(broadcast_shape(shape, wanted) == wanted, f"shape {shape} cannot be broadcast to {wanted}")
     return wanted
 
@@ -120,14 +122,16 @@ def _block_size(operands: Operands) -> int:
 
 
 def space_to_depth(operands: Operands) -> Shape:
-    block, (batches, height, width, depth) = _block_size(operands), operands.shape(0, 4)
-    check(not height % block and not width % block, f"blocks of {block} do not tile {height} by {width}")
+    block = _block_size(operands)
+    batches, height, width, depth = operands.shape(0, 4)
+    check(height % block == width % block == 0, f"blocks of {block} do not tile {height} by {width}")
     return (batches, height // block, width // block, depth * block**2)
 
 
 def depth_to_space(operands: Operands) -> Shape:
-    block, (batches, height, width, depth) = _block_size(operands), operands.shape(0, 4)
-    check(not depth % block**2, f"a depth of {depth} is not made of blocks of {block} by {block}")
+    block = _block_size(operands)
+    batches, height, width, depth = operands.shape(0, 4)
+    check(depth % block**2 == 0, f"a depth of {depth} is not made of blocks of {block} by {block}")
     return (batches, height * block, width * block, depth // block**2)
 
 

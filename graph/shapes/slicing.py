@@ -16,25 +16,38 @@ class Slicing(NamedTuple):
     shape: Shape  # their lengths, less the axes that shrink away, plus the new ones
 
 
+def slice_masks(options: Mapping[str, Any], count: int) -> list[set[str]]:
+    """For each of a STRIDED_SLICE's entries, the names of the masks that have its bit set."""
+    return [{name for name in _MASKS if options[f"{name}_mask"] & (1 << entry)} for entry in range(count)]
+
+
+def sliced_axis_count(masks: Sequence[set[str]]) -> int:
+    """How many of the input's axes have an entry of their own."""
+    return len([mask for mask in masks if mask.isdisjoint({"ellipsis", "new_axis"})])
+
+
 def strided_slice(
     shape: Shape, begin: Sequence[int], end: Sequence[int], strides: Sequence[int], options: Mapping[str, Any]
 ) -> Slicing:
     check(len(begin) == len(end) == len(strides), "begin, end and strides differ in length")
-    masks = [{name for name in _MASKS if options[f"{name}_mask"] >> entry & 1} for entry in range(len(begin))]
-    check(sum("ellipsis" in mask for mask in masks) <= 1, "there is more than one ellipsis")
-    skipped = len(shape) - sum(not mask & {"ellipsis", "new_axis"} for mask in masks)
+    masks = slice_masks(options, len(begin))
+    ellipses = [mask for mask in masks if "ellipsis" in mask]
+    check(len(ellipses) <= 1, "there is more than one ellipsis")
+    skipped = len(shape) - sliced_axis_count(masks)
     check(skipped >= 0, f"there are more slices than shape {shape} has axes")
     ranges: list[range] = []
     result: list[int] = []
     for mask, *bounds in zip(masks, begin, end, strides, strict=True):
         if "ellipsis" in mask:
-            result += shape[len(ranges) :][:skipped]
-            ranges += map(range, shape[len(ranges) :][:skipped])
+            covered = shape[len(ranges) : len(ranges) + skipped]
+            result += covered
+            ranges += map(range, covered)
         elif "new_axis" in mask:
             result.append(1)
         else:
             ranges.append(_axis_range(shape[len(ranges)], bounds, mask, options["offset"]))
-            result += [] if "shrink_axis" in mask else [len(ranges[-1])]
+            if "shrink_axis" not in mask:
+                result.append(len(ranges[-1]))
     rest = shape[len(ranges) :]
     return Slicing((*ranges, *map(range, rest)), (*result, *rest))
 
@@ -51,8 +64,9 @@ def _axis_range(size: int, bounds: Sequence[int], mask: set[str], end_is_offset:
         return range(start, stop, stride)
     # TfLite sizes the output from the offset alone, but fills it from bounds that it wraps and clamps.
     taken = range(start, start + end, stride)
-    filled = range(start, stop if "end" in mask else slice(0, start + end, stride).indices(size)[1], stride)
-    check(taken == filled, f"offset {end} from {start} leaves an axis of {size}")
+    if "end" not in mask:
+        _, stop, _ = slice(0, start + end, stride).indices(size)
+    check(taken == range(start, stop, stride), f"offset {end} from {start} leaves an axis of {size}")
     return taken
 
 
@@ -73,20 +87,23 @@ def split_sizes(extent: int, parts: int | Sequence[int]) -> list[int]:
     """The sizes of `parts` equal pieces, or the given sizes with a -1 filled in."""
     if isinstance(parts, int):
         check(
-            parts > 0 and not extent % parts, f"an axis of {extent} cannot be split into {parts} equal parts"
+            parts > 0 and extent % parts == 0, f"an axis of {extent} cannot be split into {parts} equal parts"
         )
         return [extent // parts] * parts
     given = [int(size) for size in parts]
-    sizes = [extent - sum(given) - 1 if size == -1 else size for size in given]
-    fits = given.count(-1) <= 1 and min(sizes, default=-1) >= 0 and sum(sizes) == extent
+    rest = extent - sum(size for size in given if size != -1)
+    sizes = [rest if size == -1 else size for size in given]
+    fits = sizes and given.count(-1) <= 1 and min(sizes) >= 0 and sum(sizes) == extent
     check(fits, f"an axis of {extent} cannot be split into sizes {given}")
     return sizes
 
 
 def gather_axes(options: Mapping[str, Any], shape: Shape, indices: Shape) -> tuple[int, int]:
     """GATHER's axis, and how many leading axes the input shares with the indices."""
-    axis, shared = resolve_axis(options["axis"], len(shape)), options["batch_dims"]
-    shared += len(indices) if shared < 0 else 0
+    axis = resolve_axis(options["axis"], len(shape))
+    shared = options["batch_dims"]
+    if shared < 0:
+        shared += len(indices)
     fits = 0 <= shared <= min(axis, len(indices)) and shape[:shared] == indices[:shared]
     check(fits, f"batch_dims {shared} does not suit axis {axis} of {shape} and indices of shape {indices}")
     return axis, shared
@@ -121,7 +138,8 @@ def split_v(operands: Operands) -> list[Shape]:
 
 def unpack(operands: Operands) -> list[Shape]:
     operands.expect(1)
-    shape, count = operands.shape(0), operands.options["num"]
+    shape = operands.shape(0)
+    count = operands.options["num"]
     axis = resolve_axis(operands.options["axis"], len(shape))
     check(0 not in shape and shape[axis] == count, f"axis {axis} of {shape} cannot give {count} outputs")
     return [with_size(shape, axis)] * shape[axis]
@@ -176,7 +194,8 @@ def one_hot(operands: Operands) -> Shape:
     operands.expect(4)
     operands.require_size(2, 1)
     operands.require_size(3, 1)
-    indices, axis = operands.shape(0), operands.options["axis"]
+    indices = operands.shape(0)
+    axis = operands.options["axis"]
     check(axis >= -1, f"axis {axis} is less than -1")
     axis = resolve_axis(axis, len(indices) + 1)
     return (*indices[:axis], operands.integer(1), *indices[axis:])

@@ -77,7 +77,8 @@ def check_bias(operands: Operands, position: int, channels: int) -> None:
 
 
 def _image_and_filter(operands: Operands, rank: int, image_position: int = 0) -> tuple[Shape, Shape]:
-    image, weights = operands.shape(image_position, rank), operands.shape(1, rank)
+    image = operands.shape(image_position, rank)
+    weights = operands.shape(1, rank)
     check(0 not in image[1:] + weights, f"the image {image} or the filter {weights} is empty")
     return image, weights
 
@@ -90,7 +91,7 @@ def conv_2d(operands: Operands) -> Shape:
     operands.expect(2, 3)
     image, weights = _image_and_filter(operands, 4)
     groups, remainder = divmod(image[3], weights[3])
-    _check_channels(not remainder and not weights[0] % groups, image, weights)
+    _check_channels(remainder == 0 and weights[0] % groups == 0, image, weights)
     check_bias(operands, 2, weights[0])
     return _slid(operands, image, weights[0], weights[1:3])
 
@@ -98,7 +99,7 @@ def conv_2d(operands: Operands) -> Shape:
 def depthwise_conv_2d(operands: Operands) -> Shape:
     operands.expect(2, 3)
     image, weights = _image_and_filter(operands, 4)
-    _check_channels(weights[0] == 1 and not weights[3] % image[3], image, weights)
+    _check_channels(weights[0] == 1 and weights[3] % image[3] == 0, image, weights)
     check_bias(operands, 2, weights[3])
     return _slid(operands, image, weights[3], weights[1:3])
 
@@ -153,7 +154,8 @@ def unpool(operands: Operands) -> Shape:
 
 def resize(operands: Operands) -> Shape:
     operands.expect(2)
-    image, size = operands.shape(0, 4), operands.integers(1, (2,))
+    image = operands.shape(0, 4)
+    size = operands.integers(1, (2,))
     check(min(size) > 0, f"the new size {size} must be positive")
     check(0 not in image[1:3], f"the image {image} is empty")
     return (image[0], *size, image[3])

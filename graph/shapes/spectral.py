@@ -8,6 +8,7 @@ from litekiln.graph.tensor import Shape
 
 def real_transform(operands: Operands) -> Shape:
     operands.expect(2)
-    shape, (height, width) = operands.shape(0), operands.integers(1, (2,))
+    shape = operands.shape(0)
+    height, width = operands.integers(1, (2,))
     check(len(shape) >= 2, f"the input must have at least two axes, but has shape {shape}")
     return (*shape[:-2], height, width // 2 + 1)

@@ -68,7 +68,7 @@ class Builder:
         *,
         is_ordered: bool = False,
     ) -> Buffer:
-        """`element` takes the output's indices and the folded ones. The total has its type."""
+        """Fold `element(output indices, folded indices)` over `extents`. The total has the element's type."""
         value = element(axes(shape), axes(extents, first=len(shape)))
         folded = total(value.dtype, _fold_bounds(fold, value, math.prod(extents)))
         finished = cast(epilogue(folded, axes(shape)), dtype)
@@ -87,7 +87,7 @@ class Builder:
         weight_zero: int = 0,
         accumulator: DType = DType.INT32,
     ) -> Buffer:
-        """See `Contract`. Weights of rank 4 serve the whole batch. Floats accumulate in float32."""
+        """Add a `Contract`. Weights of rank 4 serve the whole batch. Floats accumulate in float32."""
         assert len(shape) == source.rank == 4
         weights = self.view(weights, (1, *weights.shape)) if weights.rank == 4 else weights
         accumulator = DType.FLOAT32 if source.dtype.is_float else accumulator
@@ -114,17 +114,19 @@ class Builder:
         accumulates: bool = False,
         is_distinct: bool = False,
     ) -> Buffer:
-        """`write` gives the output indices and the value for a point of `extents`."""
+        """Add a `Scatter`. `write` gives the output indices and the value for a point of `extents`."""
         indices, value = write(axes(extents))
         position = select(is_inside(indices, shape), flatten(indices, shape), -1)
-        start, value = cast(initial(axes(shape)), dtype), cast(value, dtype)
+        start = cast(initial(axes(shape)), dtype)
+        value = cast(value, dtype)
         return self._add(
             Scatter(Buffer(shape, dtype), start, extents, position, value, accumulates, is_distinct)
         )
 
     def scan(self, steps: int, initial: Sequence[Buffer], body: ScanBody) -> list[Carry]:
-        """Read the results from each carry's `state` and `history`."""
-        counter, inner = Buffer((), DType.INT32, bounds=(0, max(steps - 1, 0))), Builder(self.origin)
+        """Run `body` for each step. The results are in each carry's `state` and `history`."""
+        counter = Buffer((), DType.INT32, bounds=(0, max(steps - 1, 0)))
+        inner = Builder(self.origin)
         states = [Buffer(start.shape, start.dtype) for start in initial]
         updates = body(inner, load(counter, ()), states)
         carries = [

@@ -60,5 +60,5 @@ class _Digest:
     def _describe_buffer(self, buffer: Buffer) -> str:
         if buffer not in self.buffers:
             identity = self.describe(buffer.value) if buffer.is_constant else len(self.buffers)
-            self.buffers[buffer] = f"{buffer} {buffer.bounds} {identity}"
+            self.buffers[buffer] = f"{buffer.dtype}{buffer.shape} {buffer.bounds} {identity}"
         return self.buffers[buffer]

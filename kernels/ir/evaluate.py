@@ -34,7 +34,8 @@ POINTS_AT_ONCE = 1 << 22  # bounds the temporaries of a reduction
 
 def evaluate(root: Expr, known: Mapping[Expr, Array], memory: Memory, grid: Sequence[Array] = ()) -> Array:
     """`root`, given arrays for some of its nodes and for each axis. They broadcast together."""
-    values, order = dict(known), walk(root, known=known)
+    values = dict(known)
+    order = walk(root, known=known)
     readers = Counter(arg for part in order for arg in part.args)
     for part in order:
         if part.op is Op.AXIS:
@@ -89,10 +90,13 @@ _FOLDS: dict[Fold, np.ufunc] = {
 
 
 def _fold(reduce: Reduce, memory: Memory) -> Array:
-    shape, dtype, function = reduce.output.shape, reduce.value.dtype, _FOLDS[reduce.fold]
+    shape = reduce.output.shape
+    dtype = reduce.value.dtype
+    function = _FOLDS[reduce.fold]
     working = np.dtype(np.float64) if dtype.is_float and not reduce.is_ordered else dtype.numpy
     result = np.full(shape, reduce.fold.identity(dtype).detail, working)
-    count, chunk = math.prod(reduce.extents), max(POINTS_AT_ONCE // reduce.output.size, 1)
+    count = math.prod(reduce.extents)
+    chunk = max(POINTS_AT_ONCE // reduce.output.size, 1)
     outer = [index[..., None] for index in _grid(shape)]
     for start in range(0, count, chunk):
         points = np.arange(start, min(start + chunk, count))
@@ -100,17 +104,18 @@ def _fold(reduce: Reduce, memory: Memory) -> Array:
         inner = [index.reshape((1,) * len(shape) + (-1,)) for index in inner]
         values = evaluate(reduce.value, {}, memory, outer + inner)
         values = np.concatenate([result[..., None], np.broadcast_to(values, (*shape, len(points)))], -1)
-        result = (
-            function.accumulate(values, -1, working)[..., -1]
-            if reduce.is_ordered
-            else function.reduce(values, -1, working)
-        )
+        if reduce.is_ordered:
+            result = function.accumulate(values, -1, working)[..., -1]
+        else:
+            result = function.reduce(values, -1, working)
     return np.asarray(result).astype(dtype.numpy)
 
 
 def _convolve(contract: Contract, memory: Memory) -> Array:
-    """One matrix product for each tap, in float64, which holds any integer total exactly."""
-    (batch, height, width, outputs), groups, window = contract.output.shape, contract.groups, contract.window
+    """A Contract's totals, by a matrix product for each tap in float64, which holds integers exactly."""
+    batch, height, width, outputs = contract.output.shape
+    groups = contract.groups
+    window = contract.window
     source = read(contract.input, memory).astype(np.float64) - contract.input_zero
     weights = read(contract.weights, memory).astype(np.float64) - contract.weight_zero
     source = np.pad(source, [(0, 0), (0, 1), (0, 1), (0, 0)])  # what every position outside reads
@@ -126,18 +131,17 @@ def _convolve(contract: Contract, memory: Memory) -> Array:
         right = weights[:, :, tap[0], tap[1]].reshape(len(weights), groups, outputs // groups, depth)
         result += left * right.swapaxes(2, 3) if depth == 1 else left @ right.swapaxes(2, 3)
     totals = result.transpose(0, 2, 1, 3).reshape(contract.output.shape)
-    return (totals if contract.accumulator.is_float else totals.astype(np.int64)).astype(
-        contract.accumulator.numpy
-    )
+    if not contract.accumulator.is_float:
+        totals = totals.astype(np.int64)  # from which a total that overflows int32 wraps around
+    return totals.astype(contract.accumulator.numpy)
 
 
 def _scatter(scatter: Scatter, memory: Memory) -> Array:
     assert scatter.initial is not None
     result = _evaluate_over(scatter.initial, scatter.output.shape, memory).flatten()
     if math.prod(scatter.extents):
-        positions, values = (
-            _evaluate_over(part, scatter.extents, memory).ravel() for part in scatter.expressions[1:]
-        )
+        positions = _evaluate_over(scatter.position, scatter.extents, memory).ravel()
+        values = _evaluate_over(scatter.value, scatter.extents, memory).ravel()
         inside = (positions >= 0) & (positions < len(result))
         if scatter.accumulates:
             np.add.at(result, positions[inside], values[inside])
@@ -167,11 +171,8 @@ def evaluate_producer(primitive: Producer, memory: Memory) -> Array:
     if output.size == 0:
         return np.zeros(output.shape, output.dtype.numpy)
     with np.errstate(all="ignore"):
-        return (
-            _compute(primitive, memory)
-            .astype(output.dtype.numpy, order="C", copy=False)
-            .reshape(output.shape)
-        )
+        values = _compute(primitive, memory)
+        return values.astype(output.dtype.numpy, order="C", copy=False).reshape(output.shape)
 
 
 def _scan(scan: Scan, memory: dict[Buffer, Array]) -> None:

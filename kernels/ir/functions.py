@@ -34,6 +34,7 @@ from litekiln.kernels.ir.operations import Op
 
 _SIGN_BIT = -(2**31)
 _ROUNDER = 1.5 * 2**23  # added to a small float, it leaves the nearest integer in the low bits
+_ROOT_HALF_BITS = 0x3F3504F3  # sqrt(1 / 2) as a float32
 _LOG2_E = 1 / math.log(2)
 _LN2_HIGH = 22713 / 2**15  # short enough that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -123,7 +124,8 @@ def exp_of_negative(x: Expr) -> Expr:
 def _expm1(x: Expr) -> Expr:
     """e ** x - 1 for moderate x. It loses accuracy as x grows, which neither caller is sensitive to."""
     count, biased = _nearest_power(x, _LOG2_E, 127)
-    rest, scale = multiply_add(count, -math.log(2), x), _power_of_two(biased)
+    rest = multiply_add(count, -math.log(2), x)
+    scale = _power_of_two(biased)
     return multiply_add(rest * _polynomial(rest, _EXPM1_OVER_X), scale, -(1.0 - scale))  # keeps -0
 
 
@@ -159,10 +161,9 @@ def _split_exponent(x: Expr) -> tuple[Expr, Expr]:
     """A positive x as significand * 2 ** exponent, with the significand within a factor sqrt(2) of one."""
     is_denormal = x < 2.0**-126
     bits = _bits(select(is_denormal, x * 2.0**23, x))
-    exponent = (bits - 0x3F3504F3) >> 23
-    return bitcast(bits - (exponent << 23), FLOAT32), cast(
-        select(is_denormal, exponent - 23, exponent), FLOAT32
-    )
+    exponent = (bits - _ROOT_HALF_BITS) >> 23
+    significand = bitcast(bits - (exponent << 23), FLOAT32)
+    return significand, cast(select(is_denormal, exponent - 23, exponent), FLOAT32)
 
 
 def _with_log_limits(x: Expr, usual: Expr) -> Expr:
@@ -179,14 +180,18 @@ def log(x: Expr) -> Expr:
 def _precise_log(x: Expr) -> tuple[Expr, Expr]:
     """The log of a positive x as a 12-bit part and the rest, from log(m) = 2 atanh((m - 1) / (m + 1))."""
     significand, exponent = _split_exponent(x)
-    above, below = significand - 1.0, significand + 1.0
+    above = significand - 1.0
+    below = significand + 1.0
     ratio = above / below
-    ratio_high, below_high = _leading_half(ratio), _leading_half(below)
+    ratio_high = _leading_half(ratio)
+    below_high = _leading_half(below)
     below_low = significand - (below_high - 1.0)
     ratio_low = (above - ratio_high * below_high - ratio_high * below_low) / below
     square = ratio * ratio
     tail = multiply_add(ratio * square, _polynomial(square, _TWICE_ATANH_TAIL), ratio_low * 2.0)
-    whole, first, small = exponent * _LN2_HIGH, ratio_high * 2.0, multiply_add(exponent, _LN2_LOW, tail)
+    whole = exponent * _LN2_HIGH
+    first = ratio_high * 2.0
+    small = multiply_add(exponent, _LN2_LOW, tail)
     high = _leading_half(whole + first + small)
     return high, whole - high + first + small
 
@@ -235,7 +240,8 @@ def _reduce_moderate_angle(size: Expr, quarter_turns: int) -> Expr:
 
 def _sine(size: Expr, quarter_turns: int) -> Expr:
     """sin(size + quarter_turns * pi / 2), through the angle within a quarter turn that has the same sine."""
-    large, moderate = _reduce_large_angle(size, quarter_turns), _reduce_moderate_angle(size, quarter_turns)
+    large = _reduce_large_angle(size, quarter_turns)
+    moderate = _reduce_moderate_angle(size, quarter_turns)
     angle = select(size > _MODERATE_ANGLE, large, moderate)
     square = angle * angle
     return multiply_add(angle * square, _polynomial(square, _SINE_TAIL), angle)

@@ -23,7 +23,7 @@ Indices = Sequence[Expr]
 
 
 def load_broadcast(buffer: Buffer, indices: Indices) -> Expr:
-    """Align the last axes, as NumPy does. `load` itself ignores the index of an axis of extent 1."""
+    """An element, broadcast as in NumPy: the last axes align, and those of extent 1 ignore their index."""
     return load(buffer, indices[len(indices) - buffer.rank :])
 
 
@@ -35,7 +35,7 @@ def is_inside(indices: Indices, shape: Shape) -> Expr:
 
 
 def load_padded(buffer: Buffer, indices: Indices, fill: Operand) -> Expr:
-    """`fill` wherever an index is out of range. Passes recognise this form."""
+    """An element, or `fill` wherever an index is out of range. Passes recognise this form."""
     return select(is_inside(indices, buffer.shape), load(buffer, indices), fill)
 
 
@@ -55,7 +55,8 @@ def _rejoin(position: Expr) -> Expr:
     terms, offset = linear_form(position)
     for term, factor in terms.items():
         if term.op is Op.MODULO:
-            whole, divisor = term.args[0], term.args[1].detail
+            whole = term.args[0]
+            divisor = term.args[1].detail
             if terms.get(whole // divisor) == factor * divisor:
                 rest = {other: terms[other] for other in terms if other not in (term, whole // divisor)}
                 return _rejoin(linear_sum(rest, offset) + whole * factor)
