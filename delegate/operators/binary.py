@@ -54,15 +54,13 @@ from litekiln.lowering.quantized import (
 )
 
 Combine = Callable[[Expr, Expr], Expr]
-_FLOAT16_MAX = 65504.0
 _LONGEST_PRODUCT = 64  # a greater power is more accurate through exp and log
 
 
 def _arithmetic(combine: Combine, node: Node, left: Expr, right: Expr) -> Expr:
     if node.output.dtype is DType.UINT32:
         require(fused_activation(node) != "RELU_N1_TO_1", "uint32 cannot hold the bounds of RELU_N1_TO_1")
-    result = clamp_to_activation(cast(combine(left, right), node.output.dtype), fused_activation(node))
-    return clamp(result, -_FLOAT16_MAX, _FLOAT16_MAX) if node.output.dtype is DType.FLOAT16 else result
+    return clamp_to_activation(cast(combine(left, right), node.output.dtype), fused_activation(node))
 
 
 def _scale_down(node: Node, value: Expr, step: float) -> Expr:

@@ -85,7 +85,7 @@ def _agree(got, want, tolerance):
     if want.dtype.kind != "f":
         return np.asarray(got == want)
     # The reference kernels give the largest float where stock TfLite, and so litekiln, gives infinity.
-    is_saturated = np.abs(want) == np.finfo(np.float32).max
+    is_saturated = np.abs(want) == np.finfo(want.dtype).max
     want = np.where(is_saturated & np.isinf(got), np.copysign(np.inf, want), want)
     of_element, of_tensor = TOLERANCES[tolerance]
     largest = float(np.abs(want[np.isfinite(want)]).max(initial=0))

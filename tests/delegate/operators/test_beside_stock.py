@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from litekiln.graph.tensor import TensorInfo
+from litekiln.graph.tensor import DType, TensorInfo
 from litekiln.kernels.ir.primitives import Reduce
 from litekiln.lowering.graph_lowering import lower_graph
 from tests.delegate.operators.layers import FLOAT32, Layers
@@ -68,6 +68,7 @@ def test_infinity_stays_infinite(backend):
     layers, image = Layers("float32"), (1, 4, 4, 3)
     for code in ("ADD", "SUB", "MUL", "DIV"):
         layers.add(code, [layers.input(image), np.array([1, 2, 3], np.float32)])
+    layers.add("MUL", [layers.input(image, DType.FLOAT16), np.float16([1, 2, 6e4])])
     for code in ("MAX_POOL_2D", "AVERAGE_POOL_2D"):
         layers.add(code, [layers.input(image)], filter_height=1, filter_width=2)
     layers.add("REDUCE_MAX", [layers.input(image), np.array([2], np.int32)])
@@ -78,3 +79,12 @@ def test_infinity_stays_infinite(backend):
         values[0, 0, 1, 0] = np.inf
         values[0, 2, :, 1] = -np.inf
     assert_conforms(backend, graph, steps, expected=run_steps(stock(model_bytes(graph)), steps))
+
+
+def test_an_empty_output_can_be_read(backend):
+    layers = Layers("float32")
+    layers.add("SLICE", [layers.input((4, 5)), np.int32([0, 5]), np.int32([4, 0])])
+    interpreter = delegated(model_bytes(layers.graph()), backend, STRICT)
+    interpreter.allocate_tensors()
+    interpreter.invoke()
+    assert interpreter.get_tensor(layers.outputs[0]).shape == (4, 0)
