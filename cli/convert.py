@@ -37,5 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{destination}: {len(network.graph.operators)} operators, {len(network.content) / 1e6:.1f} MB")
     for kind, indices in (("input", network.graph.inputs), ("output", network.graph.outputs)):
         for tensor in map(network.graph.tensors.__getitem__, indices):
-            print(f"  {kind} {tensor.name!r}: {tensor.info.dtype} {list(tensor.info.shape)}")
+            sizes = ", ".join(
+                "?" if size < 0 else str(size) for size in tensor.signature or tensor.info.shape
+            )
+            print(f"  {kind} {tensor.name!r}: {tensor.info.dtype} [{sizes}]")
     return 0

@@ -210,6 +210,7 @@ TRANSPOSE_CONV = OptionLayout(
     "TransposeConvOptions", *_STEPPING, Choice(_ACTIVATION.name, _ACTIVATIONS, since=4), _bias_type(since=5)
 )
 UNPACK = OptionLayout("UnpackOptions", Field("num", 1), Field("axis"))
+RANDOM = OptionLayout("RandomOptions", Field("seed"), Field("seed2"))
 VAR_HANDLE = OptionLayout("VarHandleOptions", Text("container", ""), Text("shared_name", ""))
 WHILE = OptionLayout("WhileOptions", Field("cond_subgraph_index"), Field("body_subgraph_index"))
 

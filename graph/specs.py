@@ -152,6 +152,8 @@ _BUILT_IN = (
     # These have options to read and write, but no shape rule. One with neither needs no row.
     OperatorSpec("CALL_ONCE", 1, None, layouts.CALL_ONCE),
     OperatorSpec("IF", 1, None, layouts.IF),
+    OperatorSpec("RANDOM_STANDARD_NORMAL", 1, None, layouts.RANDOM, output_type=DType.FLOAT32),
+    OperatorSpec("RANDOM_UNIFORM", 1, None, layouts.RANDOM, output_type=DType.FLOAT32),
     OperatorSpec("VAR_HANDLE", 1, None, layouts.VAR_HANDLE),
     OperatorSpec("WHILE", 1, None, layouts.WHILE),
     # TensorFlow's and MediaPipe's custom operators.

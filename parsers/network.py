@@ -86,7 +86,13 @@ class Network:
                 interpreter.invoke()
             except RuntimeError as error:
                 raise ExecutionError(str(error)) from error
-            return dict(zip(self.output_names, map(interpreter.get_tensor, self.graph.outputs), strict=True))
+            return dict(
+                zip(
+                    self.output_names,
+                    [_output(interpreter, index) for index in self.graph.outputs],
+                    strict=True,
+                )
+            )
 
     def _checked(self, inputs: Mapping[str, ArrayLike]) -> dict[int, Array]:
         tensors = {name: self.graph.inputs[self.input_binding_info(name).id] for name in inputs}
@@ -107,6 +113,16 @@ class Network:
                 raise ExecutionError(str(error)) from error
             self._settings = (options, num_threads)
         return self._interpreter
+
+
+def _output(interpreter: Any, index: int) -> Array:
+    try:
+        return np.asarray(interpreter.get_tensor(index))
+    except ValueError as error:  # LiteRT cannot read a tensor that an inference left empty
+        details = next(item for item in interpreter.get_output_details() if item["index"] == index)
+        if details["shape"].all():
+            raise ExecutionError(str(error)) from error
+        return np.empty(details["shape"], details["dtype"])
 
 
 def _as_input(values: ArrayLike, tensor: Tensor) -> Array:

@@ -10,8 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from litekiln.graph.errors import ParseError, UnsupportedError
+from litekiln.graph.shapes.operands import check
 from litekiln.graph.tensor import Array, DType
+from litekiln.parsers.builder.control_flow import imported
 from litekiln.parsers.builder.draft import Draft
+from litekiln.parsers.builder.extents import Extent, FreeAxisError
+from litekiln.parsers.builder.indexing import extents_of
 from litekiln.parsers.builder.value import Value, apply
 
 _T = TypeVar("_T")
@@ -26,6 +30,12 @@ class SourceNode:
     outputs: Sequence[str]
     # Called only if the node is needed, so that a node which cannot be read does no harm elsewhere.
     attributes: Callable[[], dict[str, Any]]
+    bodies: Sequence[SourceGraph] = ()  # its branches or its loop's body, which are among its attributes too
+    captures: Sequence[str] = ()  # the tensors of enclosing graphs that those read
+
+    @property
+    def reads(self) -> list[str]:
+        return [name for name in (*self.inputs, *self.captures) if name]
 
 
 @dataclass(frozen=True)
@@ -42,14 +52,27 @@ class SourceGraph:
     outputs: list[str] = field(default_factory=list)  # for when the caller names none
     aliases: dict[str, str] = field(default_factory=dict)  # other names by which a caller may know a tensor
     version: int = 0  # of the format's operator set
+    types: dict[str, DType] = field(default_factory=dict)  # of the tensors for which the file states one
+
+
+# Translates a graph in a draft, given the values of its inputs and of what it reads from enclosing graphs.
+GraphTranslator = Callable[[SourceGraph, Draft, Mapping[str, Value]], list[Value]]
 
 
 class Node:
     """A node's operands and attributes. It notes which attributes are read, so that none is ever ignored."""
 
     def __init__(
-        self, source: SourceNode, inputs: Sequence[Value | None], draft: Draft, version: int
+        self,
+        source: SourceNode,
+        values: Mapping[str, Value],
+        draft: Draft,
+        version: int,
+        translate_graph: GraphTranslator,
     ) -> None:
+        inputs = [values[name] if name else None for name in source.inputs]
+        self.source, self._translate_graph = source, translate_graph
+        self._captured = {name: values[name] for name in source.captures}
         self.operator, self.output_count = source.operator, len(source.outputs)
         self.draft, self.version = draft, version
         self._inputs, self._attributes = inputs, source.attributes()
@@ -69,12 +92,37 @@ class Node:
     def inputs(self) -> list[Value]:
         return [self.input(position) for position in range(len(self._inputs) or 1)]
 
+    def inputs_from(self, first: int) -> list[Value]:
+        return [self.input(position) for position in range(first, len(self._inputs))]
+
+    def replace_input(self, position: int, value: Value) -> None:
+        self._inputs[position] = value
+
+    def call(self, graph: SourceGraph, draft: Draft, arguments: Sequence[Value] = ()) -> list[Value]:
+        """The outputs of one of the node's graphs, translated in its own draft or in a child of that."""
+        check(
+            len(arguments) == len(graph.inputs),
+            f"its graph takes {len(graph.inputs)} inputs, not {len(arguments)}",
+        )
+        captured = {name: imported(draft, value) for name, value in self._captured.items()}
+        return self._translate_graph(graph, draft, captured | dict(zip(graph.inputs, arguments, strict=True)))
+
     def data(self, position: int) -> Array:
         """The values of an input that must be known when the model is converted."""
         data = self.input(position).data
         if data is None:
-            raise UnsupportedError(f"input {position} must be a constant, or follow from the input shapes")
+            kind = UnsupportedError if self.input(position).sizes is None else FreeAxisError
+            raise kind(f"input {position} must be a constant, or follow from fixed input shapes")
         return data
+
+    def extents(self, position: int) -> list[Extent]:
+        """The integers of an input that gives sizes or bounds, and may be computed at run time."""
+        return extents_of(self.input(position))
+
+    def extent(self, position: int) -> Extent:
+        extents = self.extents(position)
+        check(len(extents) == 1, f"input {position} must be one number, not {len(extents)}")
+        return extents[0]
 
     def numbers(self, position: int) -> list[Any]:
         return list(self.data(position).reshape(-1).tolist())

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import graphlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from litekiln.graph import TensorInfo
-from litekiln.graph.errors import LitekilnError, ParseError, UnsupportedError
+from litekiln.graph.errors import ParseError, UnsupportedError
 from litekiln.graph.model import Model, Signature
-from litekiln.graph.pruning import prune
-from litekiln.graph.tensor import Shape
+from litekiln.graph.tensor import DType, Shape
+from litekiln.parsers.blame import blaming, is_caused_by, no_remedy
 from litekiln.parsers.builder.draft import STORABLE, Draft, check_size
-from litekiln.parsers.builder.fusion import fuse
-from litekiln.parsers.builder.value import Value
+from litekiln.parsers.builder.extents import FreeAxisError, unknown_size
+from litekiln.parsers.builder.finishing import finish
+from litekiln.parsers.builder.value import Value, cast
 from litekiln.parsers.names import unknown_name
+from litekiln.parsers.selection import advice, ancestors, check_supported, resolve_outputs, tensor_names
 from litekiln.parsers.source import Node, SourceGraph, SourceInput, SourceNode, Translator
+
+_logger = logging.getLogger("litekiln")
 
 
 def translate(
@@ -28,171 +30,151 @@ def translate(
     input_shapes: Mapping[str, Shape],
     requested_outputs: Sequence[str] | None,
 ) -> Model:
-    producers = _producers(source)
-    outputs = _resolve_outputs(source, producers, requested_outputs)
-    nodes = _ancestors(source, producers, list(outputs.values()))
-    _check_supported(nodes, translators)
+    outputs = resolve_outputs(source, requested_outputs)
+    inputs = _inputs(source, input_shapes)
+    nodes = ancestors(source, outputs.values(), inputs)
+    if requested_outputs or inputs.keys() != source.inputs.keys():  # the model is cut
+        needed = {*outputs.values(), *[name for node in nodes for name in node.reads]}
+        inputs = {name: declared for name, declared in inputs.items() if name in needed}
+    check_supported(nodes, translators, inputs)
+    convert = partial(_convert, source, translators, nodes, outputs)
+    try:
+        return convert(inputs)
+    except ParseError as error:
+        single = {name: _with_single_batch(declared) for name, declared in inputs.items()}
+        if single == inputs:
+            raise
+        reason = str(error).partition("; ")[0]
+    model = convert(single)
+    _logger.warning("the first axis of each input is fixed at 1, because of %s", reason)
+    return model
 
-    needed = {*outputs.values(), *[name for node in nodes for name in node.inputs]}
-    draft = Draft()
+
+def _convert(
+    source: SourceGraph,
+    translators: Mapping[str, Translator],
+    nodes: Sequence[SourceNode],
+    outputs: Mapping[str, str],
+    inputs: Mapping[str, SourceInput],
+) -> Model:
+    draft, values = Draft(), {}
+    for name, declared in inputs.items():
+        with blaming(f"input {name!r}"):
+            values[name] = _add_input(draft, name, declared)
+
+    def remedy(error: Exception, node: SourceNode | None = None) -> str:
+        free = [name for name, declared in inputs.items() if None in (declared.shape or ())]
+        if free and is_caused_by(error, FreeAxisError):
+            return f"; fix the free axes of {', '.join(map(repr, free))} with --input-shape"
+        return advice(nodes, [node], inputs) if node else ""
+
     # NumPy is only folding constants here, and infinities among them are the model's business.
     with np.errstate(all="ignore"):
-        values = _inputs(draft, source, input_shapes, needed if requested_outputs else {*source.inputs})
-        for name in needed.intersection(source.constants):
-            with _blaming(f"constant {name!r}"):
-                values[name] = Value.constant(draft, source.constants[name]())
-        for node in nodes:
-            with _blaming(f"node {node.name!r} ({node.operator})"):
-                _translate_node(node, translators[node.operator], draft, source.version, values, needed)
+        _Walk(translators, source, draft, values).run(nodes, list(outputs.values()), remedy)
         for name, tensor in outputs.items():
-            with _blaming(f"output {name!r}"):
-                _add_output(draft, name, values[tensor])
+            with blaming(f"output {name!r}", remedy):
+                _add_output(draft, name, values[tensor], source.types.get(tensor))
         values.clear()
-        fuse(draft.builder)
-
-    graph = prune(draft.builder.graph)
-    named = ({graph.tensors[index].name: index for index in group} for group in (graph.inputs, graph.outputs))
-    return Model([graph], [Signature("serving_default", 0, *named)])
-
-
-@contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
-    """Name the part of the model at fault. Operands of the wrong kind or count surface as built-in errors."""
-    try:
-        yield
-    except LitekilnError as error:
-        raise ParseError(f"{culprit}: {error}") from error
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ParseError(f"{culprit} is malformed: {error}") from error
+        with blaming("the model", remedy):
+            graphs = finish(draft)
+    main = graphs[0]
+    named = ({main.tensors[index].name: index for index in group} for group in (main.inputs, main.outputs))
+    return Model(graphs, [Signature("serving_default", 0, *named)])
 
 
-def _producers(source: SourceGraph) -> dict[str, SourceNode]:
-    producers: dict[str, SourceNode] = {}
-    for node in source.nodes:
-        for name in filter(None, node.outputs):
-            if name in producers or name in source.inputs or name in source.constants:
-                raise ParseError(f"node {node.name!r} writes {name!r}, which is already defined")
-            producers[name] = node
-    return producers
-
-
-def _resolve_outputs(
-    source: SourceGraph, producers: Mapping[str, SourceNode], requested: Sequence[str] | None
-) -> dict[str, str]:
-    """The tensor behind each output name."""
-    tensors = {name: name for name in (*source.inputs, *source.constants, *producers)} | source.aliases
-    names = source.outputs if requested is None else requested
-    if not names:
-        raise ParseError("the model has no outputs" if requested is None else "no outputs were requested")
-    for name in names:
-        if name not in tensors:
-            raise ParseError(unknown_name("tensor", name, tensors))
-    return {name: tensors[name] for name in names}
-
-
-def _ancestors(
-    source: SourceGraph, producers: Mapping[str, SourceNode], tensors: list[str]
-) -> list[SourceNode]:
-    """The nodes that the tensors depend on, in an order in which they can run."""
-    parents: dict[SourceNode, list[SourceNode]] = {}
-    waiting = [producers[name] for name in tensors if name in producers]
-    while waiting:
-        node = waiting.pop()
-        if node in parents:
-            continue
-        for name in filter(None, node.inputs):
-            if not (name in producers or name in source.inputs or name in source.constants):
-                raise ParseError(f"node {node.name!r} reads {name!r}, which nothing defines")
-        parents[node] = [producers[name] for name in node.inputs if name in producers]
-        waiting += parents[node]
-    # The file's own order, where it is valid, is the one that keeps the fewest tensors alive.
-    place = {node: number for number, node in enumerate(source.nodes)}
-    if all(place[parent] < place[node] for node, group in parents.items() for parent in group):
-        return sorted(parents, key=place.__getitem__)
-    try:
-        return list(graphlib.TopologicalSorter(parents).static_order())
-    except graphlib.CycleError as error:
-        raise ParseError(
-            "the graph has a cycle: " + " -> ".join(repr(n.name) for n in error.args[1])
-        ) from None
-
-
-def _check_supported(nodes: Sequence[SourceNode], translators: Mapping[str, Translator]) -> None:
-    users = defaultdict(list)
-    for node in nodes:
-        if node.operator not in translators:
-            users[node.operator].append(node.name)
-    if users:
-        described = [
-            f"{operator!r} (node {first!r}{f' and {len(rest)} more' if rest else ''})"
-            for operator, (first, *rest) in users.items()
-        ]
-        raise ParseError(f"unsupported operators: {', '.join(described)}")
-
-
-def _inputs(
-    draft: Draft, source: SourceGraph, given: Mapping[str, Shape], wanted: set[str]
-) -> dict[str, Value]:
-    shapes = {}
+def _inputs(source: SourceGraph, given: Mapping[str, Shape]) -> dict[str, SourceInput]:
+    """The model's inputs with the caller's shapes. An inner tensor that is given a shape becomes one too."""
+    inputs, tensors = dict(source.inputs), tensor_names(source)
     for name, shape in given.items():
-        tensor = name if name in source.inputs else source.aliases.get(name)
-        if tensor not in source.inputs:
+        if name not in tensors:
             raise ParseError(unknown_name("input", name, source.inputs))
-        shapes[tensor] = shape
-    values = {}
-    for name, declared in source.inputs.items():
-        if name in wanted:
-            with _blaming(f"input {name!r}"):
-                info = _input_info(declared, shapes.get(name))
-                values[name] = Value.tensor(draft, draft.builder.input(name, info))
-    return values
+        tensor = name if name in source.inputs else tensors[name]
+        declared = source.inputs.get(tensor) or SourceInput(source.types.get(tensor, DType.FLOAT32), None)
+        if declared.shape is not None and len(declared.shape) != len(shape):
+            spelled = ", ".join("?" if size is None else str(size) for size in declared.shape)
+            raise ParseError(
+                f"input {name!r}: the file gives it the shape [{spelled}], "
+                f"which has another rank than {list(shape)}"
+            )
+        inputs[tensor] = replace(declared, shape=list(shape))
+    return inputs
 
 
-def _input_info(declared: SourceInput, shape: Shape | None) -> TensorInfo:
+def _with_single_batch(declared: SourceInput) -> SourceInput:
+    if not declared.shape or len(declared.shape) < 2 or declared.shape[0] is not None:
+        return declared
+    return replace(declared, shape=[1, *declared.shape[1:]])
+
+
+def _add_input(draft: Draft, name: str, declared: SourceInput) -> Value:
     if declared.dtype not in STORABLE:
-        raise UnsupportedError(f"its type, {declared.dtype}, is not supported")
-    sizes = declared.shape
-    spelled = (
-        "no shape"
-        if sizes is None
-        else f"the shape [{', '.join('?' if n is None else str(n) for n in sizes)}]"
-    )
-    if shape is None:
-        # A free batch is taken to be 1; no other size can be guessed.
-        if sizes is None or None in (sizes[1:] or sizes):
-            raise ParseError(f"the file gives it {spelled}; supply one in input_shapes (--input-shape)")
-        shape = tuple(1 if size is None else size for size in sizes)
-    elif sizes is not None and len(sizes) != len(shape):
-        raise ParseError(f"the file gives it {spelled}, which has another rank than {list(shape)}")
+        kind = (
+            "a sequence, or of an element type"
+            if declared.dtype is DType.OTHER
+            else f"{declared.dtype}, a type"
+        )
+        raise UnsupportedError(f"it is {kind} that is not supported")
+    if declared.shape is None:
+        raise ParseError("the file gives it no shape; supply one in input_shapes (--input-shape)")
+    shape = [unknown_size() if size is None else size for size in declared.shape]
     check_size(shape)
-    return TensorInfo(shape, declared.dtype)
+    return Value.tensor(draft, draft.input(name, shape, declared.dtype))
 
 
-def _translate_node(
-    source: SourceNode,
-    translator: Translator,
-    draft: Draft,
-    version: int,
-    values: dict[str, Value],
-    needed: set[str],
-) -> None:
-    draft.scope = source.name
-    node = Node(source, [values[name] if name else None for name in source.inputs], draft, version)
-    result = translator(node)
-    if node.unread:
-        raise UnsupportedError(f"unsupported attributes: {', '.join(sorted(map(repr, node.unread)))}")
-    if node.unread_inputs:
-        raise UnsupportedError(f"input {min(node.unread_inputs)} is not expected")
-    values.update(zip(source.outputs, [result] if isinstance(result, Value) else result, strict=False))
-    for position, name in enumerate(source.outputs):
-        if name and name in needed and name not in values:
-            raise UnsupportedError(f"its output {position} is not supported")
+def _add_output(draft: Draft, name: str, value: Value, declared: DType | None) -> None:
+    if declared is DType.FLOAT16 and value.dtype is DType.FLOAT32:
+        value = cast(value, declared)
+    draft.scope, tensors = name, draft.builder.graph.tensors
+    index = draft.add_output(value.stored(), value.shape)
+    tensors[index] = replace(tensors[index], name=name)
 
 
-def _add_output(draft: Draft, name: str, value: Value) -> None:
-    graph, index = draft.builder.graph, value.stored()
-    draft.scope = name
-    if not isinstance(index, int) or index in graph.inputs or index in graph.outputs:
-        index = draft.copy(index, value.shape)
-    graph.tensors[index] = replace(graph.tensors[index], name=name)
-    graph.outputs.append(index)
+def _widened(value: Value) -> Value:
+    """float16 is only stored; all arithmetic on it is in float32."""
+    return cast(value, DType.FLOAT32) if value.dtype is DType.FLOAT16 else value
+
+
+@dataclass
+class _Walk:
+    """Translates the nodes of one graph, and adds their outputs to `values`."""
+
+    translators: Mapping[str, Translator]
+    source: SourceGraph
+    draft: Draft
+    values: dict[str, Value]
+
+    def run(
+        self, nodes: Sequence[SourceNode], outputs: Sequence[str], remedy: Callable[..., str] = no_remedy
+    ) -> None:
+        needed = {*outputs, *[name for node in nodes for name in node.reads]}
+        for name, read in self.source.constants.items():
+            if name in needed and name not in self.values:
+                with blaming(f"constant {name!r}"):
+                    self.values[name] = _widened(Value.constant(self.draft, read()))
+        for node in nodes:
+            with blaming(f"node {node.name!r} ({node.operator})", partial(remedy, node=node)):
+                self._translate_node(node, needed)
+
+    def _translate_node(self, source: SourceNode, needed: set[str]) -> None:
+        self.draft.scope = source.name
+        operands = {name: _widened(self.values[name]) for name in source.reads}
+        node = Node(source, operands, self.draft, self.source.version, self._translate_graph)
+        result = self.translators[source.operator](node)
+        if node.unread:
+            raise UnsupportedError(f"unsupported attributes: {', '.join(sorted(map(repr, node.unread)))}")
+        if node.unread_inputs:
+            raise UnsupportedError(f"input {min(node.unread_inputs)} is not expected")
+        for name, value in zip(
+            source.outputs, [result] if isinstance(result, Value) else result, strict=False
+        ):
+            self.values.setdefault(name, value)  # the caller may have made one of the outputs an input
+        for position, name in enumerate(source.outputs):
+            if name and name in needed and name not in self.values:
+                raise UnsupportedError(f"its output {position} is not supported")
+
+    def _translate_graph(self, graph: SourceGraph, draft: Draft, given: Mapping[str, Value]) -> list[Value]:
+        values = {name: value for name, value in given.items() if name not in graph.constants}
+        nodes = ancestors(graph, graph.outputs, values)
+        check_supported(nodes, self.translators, ())
+        _Walk(self.translators, graph, draft, values).run(nodes, graph.outputs)
+        return [_widened(values[name]) for name in graph.outputs]

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from litekiln.graph import DType, TensorInfo, get_unsigned_axis
+from litekiln.graph import DType, get_unsigned_axis
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.shapes.operands import check
-from litekiln.parsers.builder.draft import STORABLE, indices
-from litekiln.parsers.builder.movement import move_axis, reverse, squeeze
-from litekiln.parsers.builder.value import Value, apply
+from litekiln.parsers.builder.extents import Extent, is_fixed, unknown_size, with_extent
+from litekiln.parsers.builder.measuring import indices
+from litekiln.parsers.builder.movement import move_axis, squeeze
+from litekiln.parsers.builder.slicing import reverse
+from litekiln.parsers.builder.value import Operand, Value, apply, cast
 
 # erf(x) = tanh(x * P(x^2)) to within 1e-7: a least-squares fit, with the highest power first.
 _ERF = (
@@ -37,18 +38,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def cast(value: Value, dtype: DType) -> Value:
-    if dtype is value.dtype:
-        return value
-    if value.data is not None:
-        return Value.constant(value.draft, value.data.astype(dtype.numpy))
-    if dtype not in STORABLE:
-        raise UnsupportedError(f"casts to {dtype} are not supported")
-    index = value.draft.emit("CAST", [value.index], dtype=dtype)
-    return Value(value.draft, value.shape, dtype, value.order, index)
-
-
-def clip(value: Value, least: Value | float | None, greatest: Value | float | None) -> Value:
+def clip(value: Value, least: Operand | None, greatest: Operand | None) -> Value:
     value = value if least is None else apply("MAXIMUM", value, least)
     return value if greatest is None else apply("MINIMUM", value, greatest)
 
@@ -104,15 +94,29 @@ def selu(value: Value, alpha: float = 1.6732632, gamma: float = 1.050701) -> Val
     return elu(value, alpha) * gamma
 
 
-def reduce(code: str, value: Value, axes: Sequence[int], keep_dims: bool = True) -> Value:
+def reduce(code: str, value: Value, axes: Sequence[int] | Value, keep_dims: bool = True) -> Value:
+    if value.dtype is DType.BOOL:
+        code = {"REDUCE_MAX": "REDUCE_ANY", "REDUCE_MIN": "REDUCE_ALL"}.get(code, code)
+    if isinstance(axes, Value):
+        return _reduce_at_run_time(code, value, axes, keep_dims)
     axes = sorted({get_unsigned_axis(value.rank, axis) for axis in axes})
     if value.data is not None:
         return value.like(_REDUCTIONS[code](value.data, axis=tuple(axes), keepdims=keep_dims))
+    if value.sizes is not None and code in ("SUM", "REDUCE_PROD"):
+        return value.like(_REDUCTIONS[code](value.sizes, axis=tuple(axes), keepdims=keep_dims))
     if any(value.shape[axis] != 1 for axis in axes):
         places = indices(sorted(map(value.order.index, axes)))
-        index = value.draft.emit(code, [value.stored(value.order), places], keep_dims=True)
-        value = Value.tensor(value.draft, index, value.order)
+        shape = [1 if axis in axes else extent for axis, extent in enumerate(value.shape)]
+        value = value.emit(code, [value.stored(value.order), places], shape, value.order, keep_dims=True)
     return value if keep_dims else squeeze(value, axes)
+
+
+def _reduce_at_run_time(code: str, value: Value, axes: Value, keep_dims: bool) -> Value:
+    if value.size == 0:
+        raise UnsupportedError("the axes of an empty tensor must be constants")
+    shape = [unknown_size() for _ in range(value.rank - (0 if keep_dims else int(axes.size)))]
+    inputs = [value.stored(), cast(axes, DType.INT32).stored()]
+    return Value.tensor(value.draft, value.draft.emit(code, inputs, shapes=[shape], keep_dims=keep_dims))
 
 
 def arg_extreme(code: str, value: Value, axis: int, dtype: DType, last: bool = False) -> Value:
@@ -124,7 +128,7 @@ def arg_extreme(code: str, value: Value, axis: int, dtype: DType, last: bool = F
     check(dtype in (DType.INT32, DType.INT64), f"indices must be int32 or int64, not {dtype}")
     inputs = [value.stored(value.order), indices(value.order.index(axis))]
     order = [other - (other > axis) for other in value.order if other != axis]
-    return Value.tensor(value.draft, value.draft.emit(code, inputs, output_type=dtype), order)
+    return value.emit(code, inputs, with_extent(value.shape, axis), order, output_type=dtype)
 
 
 def _innermost(value: Value, axis: int) -> list[int]:
@@ -136,32 +140,38 @@ def _innermost(value: Value, axis: int) -> list[int]:
 def softmax(code: str, value: Value, axis: int) -> Value:
     """SOFTMAX or LOG_SOFTMAX along any axis."""
     order = _innermost(value, axis)
-    return Value.tensor(value.draft, value.draft.emit(code, [value.stored(order)]), order)
+    return value.emit(code, [value.stored(order)], value.shape, order)
 
 
-def top_k(value: Value, count: int, axis: int) -> tuple[Value, Value]:
+def top_k(value: Value, count: Extent, axis: int) -> tuple[Value, Value]:
     """The greatest values along an axis, in falling order, and their int32 positions."""
-    rows, tensors = move_axis(value, axis, -1), value.draft.builder.graph.tensors
-    check(0 < count <= rows.shape[-1], f"cannot take the top {count} of {rows.shape[-1]}")
-    shape = (*rows.shape[:-1], count)
-    outputs = value.draft.emit_many("TOPK_V2", [rows.stored(), indices(count)], shapes=[shape, shape])
-    tensors[outputs[1]] = replace(tensors[outputs[1]], info=TensorInfo(shape, DType.INT32))
-    greatest, positions = (move_axis(Value.tensor(value.draft, index), -1, axis) for index in outputs)
+    rows, draft = move_axis(value, axis, -1), value.draft
+    extent, shape = rows.shape[-1], (*rows.shape[:-1], count)
+    check(not is_fixed([count, extent]) or 0 < count <= extent, f"cannot take the top {count} of {extent}")
+    draft.family.naturals.add(extent - count)
+    inputs = [rows.stored(), draft.sizes.scalar(count)]
+    outputs = draft.emit_many("TOPK_V2", inputs, shapes=[shape, shape], dtypes=[value.dtype, DType.INT32])
+    greatest, positions = (move_axis(Value.tensor(draft, index), -1, axis) for index in outputs)
     return greatest, positions
 
 
 def cumulative_sum(value: Value, axis: int, exclusive: bool, backwards: bool) -> Value:
     place = indices(value.order.index(get_unsigned_axis(value.rank, axis)))
-    index = value.draft.emit(
-        "CUMSUM", [value.stored(value.order), place], exclusive=exclusive, reverse=backwards
-    )
-    return Value.tensor(value.draft, index, value.order)
+    inputs = [value.stored(value.order), place]
+    return value.emit("CUMSUM", inputs, value.shape, value.order, exclusive=exclusive, reverse=backwards)
+
+
+def moments(value: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """The value less its mean over the given axes, that mean, and the inverse of the standard deviation."""
+    mean = reduce("MEAN", value, axes)
+    centred = value - mean
+    return centred, mean, apply("RSQRT", reduce("MEAN", apply("SQUARE", centred), axes) + epsilon)
 
 
 def standardize(value: Value, axes: Sequence[int], epsilon: float) -> Value:
     """Shift and scale to a mean of 0 and a variance of 1 over the given axes."""
-    centred = value - reduce("MEAN", value, axes)
-    return centred * apply("RSQRT", reduce("MEAN", apply("SQUARE", centred), axes) + epsilon)
+    centred, _, gain = moments(value, axes, epsilon)
+    return centred * gain
 
 
 def batch_norm(
@@ -170,7 +180,7 @@ def batch_norm(
     """With the channels last. Constant statistics give one MUL and one ADD, which fold into a convolution."""
     for parameter in (scale, shift, mean, variance):
         check(
-            parameter.shape == value.shape[-1:],
+            value.draft.may_be_equal(parameter.shape, value.shape[-1:]),
             f"statistics of shape {parameter.shape} do not suit {value.shape[-1]} channels",
         )
     gain = scale * apply("RSQRT", variance + epsilon)

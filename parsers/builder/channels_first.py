@@ -38,10 +38,13 @@ def depth_to_space(image: Value, block: int, blocks_first: bool = True) -> Value
     batches, _, height, width = image.shape
     if not blocks_first:
         image = merge_axes(move_axis(reshape(image, (batches, -1, block * block, height, width)), 1, 2), 1, 3)
-    index = image.draft.emit("DEPTH_TO_SPACE", [to_last(image).stored()], block_size=block)
-    return to_first(Value.tensor(image.draft, index))
+    shape = (batches, height * block, width * block, image.shape[1] // block**2)
+    return to_first(image.emit("DEPTH_TO_SPACE", [to_last(image).stored()], shape, block_size=block))
 
 
 def space_to_depth(image: Value, block: int) -> Value:
-    index = image.draft.emit("SPACE_TO_DEPTH", [to_last(image).stored()], block_size=block)
-    return to_first(Value.tensor(image.draft, index))
+    check(image.rank == 4, f"an image of shape {image.shape} does not have 4 axes")
+    batches, depth, height, width = image.shape
+    image.draft.may_be_equal([height % block, width % block], [0, 0])
+    shape = (batches, height // block, width // block, depth * block**2)
+    return to_first(image.emit("SPACE_TO_DEPTH", [to_last(image).stored()], shape, block_size=block))

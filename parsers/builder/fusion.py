@@ -7,29 +7,35 @@ from dataclasses import replace
 
 import numpy as np
 
-from litekiln.graph.builder import GraphBuilder
 from litekiln.graph.model import Operator
 from litekiln.graph.pruning import live_operators
-from litekiln.graph.shapes import windows
 from litekiln.graph.tensor import Array, DType
+from litekiln.parsers.builder.draft import Draft
+from litekiln.parsers.builder.extents import fixed, product
+from litekiln.parsers.builder.geometry import Sweep
 
-_OUTPUT_AXIS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "CONV_3D": 4, "TRANSPOSE_CONV": 0, "FULLY_CONNECTED": 0}
+OUTPUT_AXIS = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "CONV_3D": 4, "TRANSPOSE_CONV": 0, "FULLY_CONNECTED": 0}
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D")
 _ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
 _FUSED = "fused_activation_function"
-_TAKE_ACTIVATIONS = (*_OUTPUT_AXIS, "ADD", "SUB", "MUL", "DIV", "AVERAGE_POOL_2D", "MAX_POOL_2D")
+_TAKE_ACTIVATIONS = (*OUTPUT_AXIS, "ADD", "SUB", "MUL", "DIV", "AVERAGE_POOL_2D", "MAX_POOL_2D")
 
 
-def fuse(builder: GraphBuilder) -> None:
-    """Rewrite the builder's graph in place. What is no longer needed is left for `prune` to remove."""
-    _Fusion(builder).run()
+def fuse(draft: Draft) -> None:
+    """Rewrite the draft's graph in place. What is no longer needed is left for `prune` to remove."""
+    _Fusion(draft).run()
 
 
 class _Fusion:
-    def __init__(self, builder: GraphBuilder) -> None:
-        self.builder, self.graph = builder, builder.graph
+    def __init__(self, draft: Draft) -> None:
+        self.draft, self.builder, self.graph = draft, draft.builder, draft.builder.graph
         self.graph.operators = live_operators(self.graph)
-        self.readers = Counter(index for operator in self.graph.operators for index in operator.inputs)
+        self.readers = Counter(
+            index
+            for operator in self.graph.operators
+            if operator.code != "SHAPE"
+            for index in operator.inputs
+        )
         self.readers.update(self.graph.outputs)
         self.kept: list[Operator] = []
         self.writer: dict[int, int] = {}  # tensor -> the place in `kept` of the operator that writes it
@@ -45,7 +51,14 @@ class _Fusion:
                 place = len(self.kept)
                 self.kept.append(operator)
             self.writer.update(dict.fromkeys(operator.outputs, place))
-        self.graph.operators = self.kept
+        self.graph.operators = [self.measuring_survivors(operator) for operator in self.kept]
+
+    def measuring_survivors(self, operator: Operator) -> Operator:
+        """A SHAPE of a tensor that was fused away reads the one that took its place."""
+        if operator.code != "SHAPE" or operator.inputs[0] not in self.writer:
+            return operator
+        writer = self.kept[self.writer[operator.inputs[0]]]
+        return operator if operator.inputs[0] in writer.outputs else replace(operator, inputs=writer.outputs)
 
     def producer(self, operator: Operator | None, *codes: str) -> Operator | None:
         """The operator that writes the first input of `operator`, if it is one of `codes`."""
@@ -53,7 +66,9 @@ class _Fusion:
         return self.kept[place] if place is not None and self.kept[place].code in codes else None
 
     def data(self, operator: Operator, position: int) -> Array | None:
-        return self.graph.tensors[operator.inputs[position]].data
+        """The values of an input, if it is a constant that is not quantized."""
+        tensor = self.graph.tensors[operator.inputs[position]]
+        return None if tensor.info.quantization or tensor.blockwise else tensor.data
 
     def with_constant(self, operator: Operator, position: int, values: Array) -> Operator:
         inputs = list(operator.inputs)
@@ -69,16 +84,16 @@ class _Fusion:
         amounts = self.data(padder, 1) if padder else None
         if not padder or amounts is None or amounts[[0, -1]].any():
             return operator
-        image, weights, output = (
-            self.builder.info(index).shape
-            for index in (padder.inputs[0], operator.inputs[1], *operator.outputs)
-        )
-        options = {**operator.options, "padding": "SAME"}
-        same = windows(options, image[1:-1], weights[:3] if operator.code == "CONV_3D" else weights[1:3])
-        if [(axis.before, axis.output) for axis in same] != list(
-            zip(amounts[1:-1, 0], output[1:-1], strict=True)
+        extents, options = self.draft.shape(padder.inputs[0])[1:-1], operator.options
+        weights = self.builder.info(operator.inputs[1]).shape
+        sizes = weights[:3] if operator.code == "CONV_3D" else weights[1:3]
+        for name, size, extent, pair in zip(
+            "dhw"[-len(sizes) :], sizes, extents, amounts[1:-1].tolist(), strict=True
         ):
-            return operator
+            axis = Sweep(size, options[f"stride_{name}"], options[f"dilation_{name}_factor"], *pair)
+            if (options["padding"] == "SAME" and axis.span > 1) or not axis.is_same(extent):
+                return operator
+        options = {**options, "padding": "SAME"}
         return replace(operator, inputs=(padder.inputs[0], *operator.inputs[1:]), options=options)
 
     def absorb_flattening(self, operator: Operator) -> Operator:
@@ -89,10 +104,10 @@ class _Fusion:
         axes, weights = self.data(transposer, 1) if transposer else None, self.data(operator, 1)
         if not transposer or axes is None or weights is None:
             return operator
-        shape = self.builder.info(transposer.outputs[0]).shape
-        if axes[0] or np.prod(shape[1:]) != weights.shape[1]:
+        shape = self.draft.shape(transposer.outputs[0])
+        if axes[0] or product(shape[1:]) != weights.shape[1]:
             return operator
-        permuted = weights.reshape(-1, *shape[1:]).transpose(np.argsort(axes)).reshape(weights.shape)
+        permuted = weights.reshape(-1, *fixed(shape[1:])).transpose(np.argsort(axes)).reshape(weights.shape)
         return self.with_constant(
             replace(operator, inputs=(transposer.inputs[0], *operator.inputs[1:])), 1, permuted
         )
@@ -104,7 +119,7 @@ class _Fusion:
             return None
         if operator.code in _ACTIVATIONS:
             return replace(producer, options={**producer.options, _FUSED: operator.code})
-        if operator.code in ("ADD", "SUB", "MUL", "DIV") and producer.code in _OUTPUT_AXIS:
+        if operator.code in ("ADD", "SUB", "MUL", "DIV") and producer.code in OUTPUT_AXIS:
             return self.fold_into_weights(producer, operator)
         return None
 
@@ -120,5 +135,5 @@ class _Fusion:
         gain = constant if operator.code == "MUL" else 1 / constant
         if weights is None or not np.isfinite(gain).all():
             return None
-        spread = gain.reshape(-1, *[1] * (weights.ndim - 1 - _OUTPUT_AXIS[layer.code]))
+        spread = gain.reshape(-1, *[1] * (weights.ndim - 1 - OUTPUT_AXIS[layer.code]))
         return self.with_constant(self.with_constant(layer, 1, weights * spread), -1, bias * gain)

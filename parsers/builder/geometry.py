@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from litekiln.graph.shapes import window
 from litekiln.graph.shapes.operands import check
-from litekiln.graph.tensor import Shape
+from litekiln.parsers.builder.extents import Extent, Extents, Size, ceiling_quotient, fixed, maximum
 
 
 class Sweep(NamedTuple):
@@ -16,36 +15,43 @@ class Sweep(NamedTuple):
     size: int
     stride: int = 1
     dilation: int = 1
-    before: int = 0
-    after: int = 0
+    before: Extent = 0
+    after: Extent = 0
 
     @property
     def span(self) -> int:
         return (self.size - 1) * self.dilation + 1
 
-    def count(self, extent: int) -> int:
+    def window_count(self, extent: Extent) -> Extent:
         """How many windows fit."""
+        if self == self.same(extent):
+            return ceiling_quotient(extent, self.stride)
         padded = self.before + extent + self.after
-        check(padded >= self.span, f"a window that spans {self.span} does not fit in {padded}")
+        fits = isinstance(padded, Size) or padded >= self.span
+        check(fits, f"a window that spans {self.span} does not fit in {padded}")
         return (padded - self.span) // self.stride + 1
 
-    def same(self, extent: int, lower: bool = False) -> Sweep:
+    def same(self, extent: Extent, lower: bool = False) -> Sweep:
         """These windows with SAME padding, whose odd element goes after the axis, or before it if `lower`."""
-        placed = window(extent, self.size, self.stride, self.dilation, "SAME")
-        before, after = (placed.after, placed.before) if lower else (placed.before, placed.after)
-        return self._replace(before=before, after=after)
+        last_start = (ceiling_quotient(extent, self.stride) - 1) * self.stride
+        total = maximum(last_start + self.span - extent, 0)
+        before = total - total // 2 if lower else total // 2
+        return self._replace(before=before, after=total - before)
 
-    def is_same(self, extent: int) -> bool:
-        """Whether SAME padding gives these very windows."""
+    def is_same(self, extent: Extent) -> bool:
+        """Whether SAME padding gives these very windows, at every size if the axis is free."""
         same = self.same(extent)
-        return (self.before, self.count(extent)) == (same.before, same.count(extent))
+        return (self.before, self.window_count(extent)) == (same.before, same.window_count(extent))
 
 
 def sweeps(
-    sizes: Sequence[int], strides: Sequence[int] = (), dilations: Sequence[int] = (), pads: Sequence[int] = ()
+    window: Sequence[Extent],
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
 ) -> list[Sweep]:
     """A sweep for each spatial axis. `pads` has all the amounts before, and then all those after."""
-    rank = len(sizes)
+    sizes, rank = fixed(window), len(window)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
     described = (
         f"window {list(sizes)}, strides {list(strides)}, dilations {list(dilations)}, pads {list(pads)}"
@@ -56,16 +62,25 @@ def sweeps(
     return [Sweep(*row) for row in zip(sizes, strides, dilations, pads[:rank], pads[rank:], strict=True)]
 
 
-def with_same_padding(axes: Sequence[Sweep], extents: Shape, lower: bool = False) -> list[Sweep]:
+def with_same_padding(axes: Sequence[Sweep], extents: Extents, lower: bool = False) -> list[Sweep]:
     check(
         len(axes) == len(extents), f"a window of {len(axes)} axes does not suit {len(extents)} spatial axes"
     )
     return [axis.same(extent, lower) for axis, extent in zip(axes, extents, strict=True)]
 
 
-def margins(axes: Sequence[Sweep]) -> list[tuple[int, int]]:
+def margins(axes: Sequence[Sweep]) -> list[tuple[Extent, Extent]]:
     """The padding of every axis of an image with its channels last."""
     return [(0, 0), *[(axis.before, axis.after) for axis in axes], (0, 0)]
+
+
+def swept_shape(image: Extents, axes: Sequence[Sweep], channels: Extent) -> Extents:
+    """The shape of a convolved or pooled image with its channels last. Raises if a window does not fit."""
+    return (
+        image[0],
+        *[axis.window_count(extent) for axis, extent in zip(axes, image[1:-1], strict=True)],
+        channels,
+    )
 
 
 def stride_options(axes: Sequence[Sweep]) -> dict[str, int]:

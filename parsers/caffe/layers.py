@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from litekiln.graph import get_num_elements_after, get_unsigned_axis
+from litekiln.graph import get_unsigned_axis
 from litekiln.graph.errors import ParseError
-from litekiln.graph.shapes import slice_ranges, split_sizes
 from litekiln.graph.shapes.operands import check
-from litekiln.graph.tensor import DType, Shape
-from litekiln.parsers.builder import arithmetic, channels_first, movement
+from litekiln.graph.tensor import DType
+from litekiln.parsers.builder import arithmetic, channels_first, movement, slicing
 from litekiln.parsers.builder.channels_first import to_first, to_last
+from litekiln.parsers.builder.extents import Extents, fixed, product
 from litekiln.parsers.builder.geometry import Sweep, sweeps
 from litekiln.parsers.builder.layers import matmul, swap_last_axes
 from litekiln.parsers.builder.movement import along_axis, merge_axes, reshape
 from litekiln.parsers.builder.pooling import local_response, pool
-from litekiln.parsers.builder.value import Value, apply
+from litekiln.parsers.builder.resampling import NativeMode, resize_natively
+from litekiln.parsers.builder.value import Value, apply, cast
 from litekiln.parsers.source import Node, Translator, elementwise, unary
 
 
-def _blobs(node: Node, *shapes: Shape) -> list[Value]:
+def _blobs(node: Node, *wanted: Extents) -> list[Value]:
     """The layer's weights, which must have these shapes. Old files pad every shape to four axes."""
-    blobs = node.get("blobs", [])
+    blobs, shapes = node.get("blobs", []), list(map(fixed, wanted))
     if len(blobs) != len(shapes):
         hint = "" if blobs else "; is the .caffemodel missing, or of another network?"
         raise ParseError(f"it needs {len(shapes)} blobs of weights, but has {len(blobs)}{hint}")
@@ -35,7 +37,7 @@ def _blobs(node: Node, *shapes: Shape) -> list[Value]:
     return [node.constant(blob.reshape(shape)) for blob, shape in zip(blobs, shapes, strict=True)]
 
 
-def _weights_and_bias(node: Node, shape: Shape) -> tuple[Value, Value | None]:
+def _weights_and_bias(node: Node, shape: Extents) -> tuple[Value, Value | None]:
     if not node.get("bias_term", True):
         return _blobs(node, shape)[0], None
     weights, bias = _blobs(node, shape, (node.get("num_output"),))
@@ -102,9 +104,29 @@ def _local_response(node: Node) -> Value:
     return to_first(image * apply("POW", power * alpha + 1, -beta))  # Caffe does not use k here
 
 
+def _normalize(node: Node) -> Value:
+    value, shares_scale = node.input(), node.get("channel_shared", True)
+    axes = range(1, value.rank) if node.get("across_spatial", True) else [1]
+    power = arithmetic.reduce("SUM", apply("SQUARE", value), axes)
+    (scale,) = _blobs(node, () if shares_scale else value.shape[1:2])
+    return value * apply("RSQRT", power + node.get("eps", 1e-10)) * along_axis(scale, value.rank, 1)
+
+
+def _upsample(node: Node) -> Value:
+    """The layer that ports of YOLO add, which repeats each pixel."""
+    image, scale = node.input(), node.get("scale")
+    check(scale >= 1 and scale.is_integer(), f"the scale {scale} is not a positive whole number")
+    check(image.rank == 4, f"an image of shape {image.shape} does not have 4 axes")
+    sizes = {axis: image.shape[axis] * int(scale) for axis in (2, 3)}
+    # Read from the pixels' centres, so that no rounding error picks a neighbour.
+    result = resize_natively(image, sizes, False, NativeMode(half_pixel_centers=True))
+    assert result
+    return result
+
+
 def _batch_norm(node: Node) -> Value:
     image, epsilon = to_last(node.input()), node.get("eps", 1e-5)
-    channels = image.shape[-1:]
+    channels = fixed(image.shape[-1:])
     mean, variance, count = _blobs(node, channels, channels, ())
     if not node.get("use_global_stats", True):
         return to_first(arithmetic.standardize(image, range(image.rank - 1), epsilon))
@@ -159,8 +181,12 @@ def _eltwise(node: Node) -> Value:
 def _slice(node: Node) -> list[Value]:
     axis, points = _axis(node, "slice_dim"), node.get("slice_point", None)
     extent = node.input().shape[axis]
-    sizes = np.diff([0, *points, extent]).tolist() if points else split_sizes(extent, node.output_count)
-    return movement.split(node.input(), axis, sizes)
+    sizes = (
+        [end - start for start, end in itertools.pairwise([0, *points, extent])]
+        if points
+        else node.output_count
+    )
+    return slicing.split(node.input(), axis, sizes)
 
 
 def _flatten(node: Node) -> Value:
@@ -180,7 +206,7 @@ def _crop(node: Node) -> Value:
     value, wanted = node.input(0), node.input(1).shape
     first, offsets = get_unsigned_axis(value.rank, node.get("axis", 2)), node.get("offset", [0])
     starts = [0] * first + offsets * (value.rank - first if len(offsets) == 1 else 1)
-    return movement.select(value, slice_ranges(value.shape, starts, value.shape[:first] + wanted[first:]))
+    return slicing.crop(value, starts, value.shape[:first] + wanted[first:])
 
 
 def _permute(node: Node) -> Value:
@@ -198,16 +224,16 @@ def _greatest(value: Value, count: int, axis: int) -> tuple[Value, Value]:
             arithmetic.arg_extreme("ARG_MAX", value, axis, DType.INT32, last=True), greatest.shape
         )
     else:
-        greatest, from_end = arithmetic.top_k(movement.reverse(value, axis), count, axis)
+        greatest, from_end = arithmetic.top_k(slicing.reverse(value, axis), count, axis)
         positions = from_end.like(value.shape[axis] - 1) - from_end
-    return greatest, arithmetic.cast(positions, DType.FLOAT32)
+    return greatest, cast(positions, DType.FLOAT32)
 
 
 def _arg_max(node: Node) -> Value:
     value, count, with_values = node.input(), node.get("top_k", 1), node.get("out_max_val", False)
     if node.has("axis"):
         return _greatest(value, count, _axis(node))[0 if with_values else 1]
-    rows = reshape(value, (value.shape[0], 1, get_num_elements_after(value.shape, 0)))
+    rows = reshape(value, (value.shape[0], 1, product(value.shape[1:])))
     greatest, positions = _greatest(rows, count, 2)
     result = movement.concatenate([positions, greatest], 1) if with_values else positions
     return reshape(result, result.shape + (1,) * (value.rank - 3))
@@ -229,6 +255,7 @@ TRANSLATORS: dict[str, Translator] = {
     "Flatten": _flatten,
     "InnerProduct": _inner_product,
     "LRN": _local_response,
+    "Normalize": _normalize,
     "Permute": _permute,
     "Pooling": _pooling,
     "Power": _power,
@@ -241,4 +268,5 @@ TRANSLATORS: dict[str, Translator] = {
     "Softmax": lambda node: arithmetic.softmax("SOFTMAX", node.input(), _axis(node)),
     "Split": lambda node: [node.input()] * node.output_count,
     "TanH": elementwise("TANH", 1),
+    "Upsample": _upsample,
 }

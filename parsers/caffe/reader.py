@@ -12,7 +12,7 @@ import numpy as np
 from litekiln.graph import get_tensor_shape
 from litekiln.graph.errors import ParseError
 from litekiln.graph.tensor import Array, DType
-from litekiln.parsers.caffe.layers import TRANSLATORS
+from litekiln.parsers.caffe import detection, layers
 from litekiln.parsers.caffe.schema import ENUMS, OLD_LAYER_TYPES, NetParameter
 from litekiln.parsers.caffe.unknown_fields import unknown_in_binary, unknown_in_text
 from litekiln.parsers.parser import FilePath, naming, read_file
@@ -20,13 +20,14 @@ from litekiln.parsers.protobuf_parser import ProtobufParser, parse_binary, parse
 from litekiln.parsers.source import SourceGraph, SourceInput, SourceNode
 
 _INPUT_LAYERS = ("Input", "Data", "DummyData", "HDF5Data", "ImageData", "MemoryData", "WindowData")
+_BLOCK_NAMES = {"Deconvolution": "Convolution", "Normalize": "Norm"}  # where it is not the layer's type
 _TRAINING_ONLY = ("engine", "dropout_ratio", "moving_average_fraction", "stable_prod_grad", "force_nd_im2col")
 
 
 class CaffeParser(ProtobufParser):
     """`weights` is the .caffemodel of a network in text form. It defaults to the text file's namesake."""
 
-    _translators = TRANSLATORS
+    _translators = layers.TRANSLATORS | detection.TRANSLATORS
 
     def __init__(self, weights: FilePath | None = None) -> None:
         self.weights = weights
@@ -126,7 +127,7 @@ def _add_inputs(source: SourceGraph, names: Sequence[str], shapes: Sequence[list
 def _attributes(layer: Any, kind: str, blobs: Sequence[Any], unknown: Sequence[str]) -> dict[str, Any]:
     """The fields of the layer's own parameter block. Anything else is listed too, so that it is refused."""
     attributes: dict[str, Any] = dict.fromkeys(unknown)
-    own_block = ("Convolution" if kind == "Deconvolution" else kind).lower() + "param"
+    own_block = _BLOCK_NAMES.get(kind, kind).lower() + "param"
     for block, parameters in layer.ListFields():
         if block.name.replace("_", "") == own_block:
             attributes |= {
@@ -142,9 +143,11 @@ def _attributes(layer: Any, kind: str, blobs: Sequence[Any], unknown: Sequence[s
 def _value(field: Any, value: Any) -> Any:
     if field.enum_type:
         return field.enum_type.values_by_number[value].name
-    if field.message_type:
+    if field.message_type and field.message_type.name == "Shape":
         return list(value.dim)
-    return value if isinstance(value, int | float) else list(value)
+    if field.message_type:
+        return {inner.name: _value(inner, item) for inner, item in value.ListFields()}
+    return value if isinstance(value, int | float | str) else list(value)
 
 
 def _array(blob: Any) -> Array:

@@ -25,6 +25,7 @@ ENUMS = {
     "RoundMode": {"CEIL": 0, "FLOOR": 1},
     "Operation": {"PROD": 0, "SUM": 1, "MAX": 2},
     "Region": {"ACROSS_CHANNELS": 0, "WITHIN_CHANNEL": 1},
+    "BoxCode": {"CORNER": 1, "CENTER_SIZE": 2, "CORNER_SIZE": 3},
     "OldType": {old: number for number, (old, _) in OLD_LAYER_TYPES.items()},
 }
 
@@ -43,7 +44,9 @@ _MESSAGES = {
         sigmoid_param=124:Training softmax_param=125:Softmax slice_param=126:Slice tanh_param=127:Training
         prelu_param=131:PReLU reshape_param=133:Reshape flatten_param=135:Flatten
         batch_norm_param=139:BatchNorm elu_param=140:ELU bias_param=141:Bias scale_param=142:Scale
-        input_param=143:Input crop_param=144:Crop permute_param=202:Permute
+        input_param=143:Input crop_param=144:Crop upsample_param=149:Upsample
+        permute_param=202:Permute prior_box_param=203:PriorBox detection_output_param=204:DetectionOutput
+        norm_param=206:Normalize
     """,
     "OldLayer": """
         bottom=2:string* top=3:string* name=4:string type=5:OldType blobs=6:Blob* blobs_lr=7:float*
@@ -70,6 +73,11 @@ _MESSAGES = {
         axis=16:int32 force_nd_im2col=17:bool dilation=18:uint32*
     """,
     "Crop": "axis=1:int32 offset=2:uint32*",
+    "DetectionOutput": """
+        num_classes=1:uint32 share_location=2:bool background_label_id=3:int32 nms_param=4:Suppression
+        save_output_param=5:Training code_type=6:BoxCode keep_top_k=7:int32 variance_encoded_in_target=8:bool
+        confidence_threshold=9:float visualize=10:bool visualize_threshold=11:float save_file=12:string
+    """,
     "Dropout": "dropout_ratio=1:float",
     "ELU": "alpha=1:float",
     "Eltwise": "operation=1:Operation coeff=2:float* stable_prod_grad=3:bool",
@@ -80,6 +88,7 @@ _MESSAGES = {
     """,
     "Input": "shape=1:Shape*",
     "LRN": "local_size=1:uint32 alpha=2:float beta=3:float norm_region=4:Region k=5:float engine=6:Engine",
+    "Normalize": "across_spatial=1:bool scale_filler=2:Training channel_shared=3:bool eps=4:float",
     "Permute": "order=1:uint32*",
     "Pooling": """
         pool=1:PoolMethod kernel_size=2:uint32 stride=3:uint32 pad=4:uint32 kernel_h=5:uint32
@@ -88,11 +97,18 @@ _MESSAGES = {
     """,
     "Power": "power=1:float scale=2:float shift=3:float",
     "PReLU": "filler=1:Training channel_shared=2:bool",
+    "PriorBox": """
+        min_size=1:float* max_size=2:float* aspect_ratio=3:float* flip=4:bool clip=5:bool variance=6:float*
+        img_size=7:uint32 img_h=8:uint32 img_w=9:uint32 step=10:float step_h=11:float step_w=12:float
+        offset=13:float
+    """,
     "ReLU": "negative_slope=1:float engine=2:Engine",
     "Reshape": "shape=1:Shape axis=2:int32 num_axes=3:int32",
     "Scale": "axis=1:int32 num_axes=2:int32 filler=3:Training bias_term=4:bool bias_filler=5:Training",
     "Slice": "slice_dim=1:uint32 slice_point=2:uint32* axis=3:int32",
     "Softmax": "engine=1:Engine axis=2:int32",
+    "Suppression": "nms_threshold=1:float top_k=2:int32 eta=3:float",
+    "Upsample": "scale=1:float",
 }
 
 NetParameter = message_class("NetParameter", _MESSAGES, ENUMS)

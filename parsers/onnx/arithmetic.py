@@ -10,8 +10,8 @@ import numpy as np
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.tensor import DType
 from litekiln.parsers.builder import arithmetic
-from litekiln.parsers.builder.movement import along_axis, squeeze, unsqueeze
-from litekiln.parsers.builder.value import Value, apply
+from litekiln.parsers.builder.movement import along_axis, expand, unsqueeze
+from litekiln.parsers.builder.value import Value, apply, cast
 from litekiln.parsers.onnx.tensors import element_type
 from litekiln.parsers.source import Node, Translator, elementwise, unary
 
@@ -57,8 +57,8 @@ def _extreme(code: str, node: Node) -> Value:
 def _pow(node: Node) -> Value:
     base, exponent = _operands(node)
     if exponent.dtype.is_float and not base.dtype.is_float:
-        return arithmetic.cast(apply("POW", arithmetic.cast(base, exponent.dtype), exponent), base.dtype)
-    return apply("POW", base, arithmetic.cast(exponent, base.dtype))
+        return cast(apply("POW", cast(base, exponent.dtype), exponent), base.dtype)
+    return apply("POW", base, cast(exponent, base.dtype))
 
 
 def _mod(node: Node) -> Value:
@@ -98,15 +98,25 @@ def _thresholded_relu(node: Node) -> Value:
 def _cast(node: Node) -> Value:
     node.ignore("saturate", "round_mode")  # they concern only the 8-bit floats
     dtype = node.input(1).dtype if node.operator == "CastLike" else element_type(node.get("to"))
-    return arithmetic.cast(node.input(), dtype)
+    return cast(node.input(), dtype)
 
 
-def _dropout(node: Node) -> Value:
+def _dropout(node: Node) -> list[Value]:
     node.ignore("ratio", "seed", "is_test")
     node.optional(1)
     if node.optional(2) and node.number(2):
         raise UnsupportedError("training mode is not supported")
-    return node.input()
+    if node.version < 10:  # the mask was a float, of no agreed value
+        return [node.input()]
+    return [node.input(), expand(node.constant(True), node.input().shape)]
+
+
+def _is_infinite(node: Node) -> Value:
+    value = node.input()
+    below = apply("EQUAL", value, -np.inf if node.get("detect_negative", 1) else np.nan)
+    return apply(
+        "LOGICAL_OR", below, apply("EQUAL", value, np.inf if node.get("detect_positive", 1) else np.nan)
+    )
 
 
 def axes_of(node: Node) -> list[int]:
@@ -129,7 +139,10 @@ def _reduction(
     return translate
 
 
-def _reduced_axes(node: Node) -> list[int]:
+def _reduced_axes(node: Node) -> list[int] | Value:
+    if (given := node.optional(1)) and given.data is None:
+        node.ignore("noop_with_empty_axes")  # an empty list is a constant
+        return given
     everything = [] if node.get("noop_with_empty_axes", 0) else list(range(node.input().rank))
     return axes_of(node) or everything
 
@@ -141,7 +154,7 @@ def _log_sum_exp(node: Node) -> Value:
     logarithm = apply("LOG", arithmetic.reduce("SUM", apply("EXP", value - shift), axes))
     # TfLite's ADD would clamp an infinity to the largest float.
     result = apply("SELECT_V2", arithmetic.is_infinite(logarithm), logarithm, logarithm + shift)
-    return result if keep else squeeze(result, axes)
+    return arithmetic.reduce("SUM", result, axes, keep)  # over axes of size 1
 
 
 def _arg_extreme(code: str, node: Node) -> Value:
@@ -152,9 +165,9 @@ def _arg_extreme(code: str, node: Node) -> Value:
 
 def _top_k(node: Node) -> list[Value]:
     node.ignore("sorted")  # the result is always sorted, which either value allows
-    sign, count = 1 if node.get("largest", 1) else -1, node.get("k") if node.version < 10 else node.number(1)
+    sign, count = 1 if node.get("largest", 1) else -1, node.get("k") if node.version < 10 else node.extent(1)
     greatest, positions = arithmetic.top_k(node.input() * sign, count, node.get("axis", -1))
-    return [greatest * sign, arithmetic.cast(positions, DType.INT64)]
+    return [greatest * sign, cast(positions, DType.INT64)]
 
 
 TRANSLATORS: dict[str, Translator] = {
@@ -179,6 +192,7 @@ TRANSLATORS: dict[str, Translator] = {
         node.input() * node.get("alpha", 0.2) + node.get("beta", 0.5), 0, 1
     ),
     "Identity": Node.input,
+    "IsInf": _is_infinite,
     "IsNaN": unary(lambda value: apply("NOT_EQUAL", value, value)),
     "LeakyRelu": lambda node: apply("LEAKY_RELU", node.input(), alpha=node.get("alpha", 0.01)),
     "Max": partial(_extreme, "MAXIMUM"),
@@ -206,8 +220,9 @@ TRANSLATORS: dict[str, Translator] = {
     "Softsign": unary(arithmetic.softsign),
     "Sum": partial(_variadic, "ADD"),
     "Swish": lambda node: node.input() * apply("LOGISTIC", node.input() * node.get("alpha", 1.0)),
+    "Tan": unary(lambda value: apply("SIN", value) / apply("COS", value)),
     "ThresholdedRelu": _thresholded_relu,
     "TopK": _top_k,
-    "Xor": lambda node: apply("NOT_EQUAL", *[arithmetic.cast(side, DType.BOOL) for side in _operands(node)]),
+    "Xor": lambda node: apply("NOT_EQUAL", *[cast(side, DType.BOOL) for side in _operands(node)]),
     "Where": elementwise("SELECT_V2", 3),
 }

@@ -8,19 +8,22 @@ from functools import partial
 from litekiln.graph import get_unsigned_axis
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.shapes.operands import check
+from litekiln.graph.tensor import DType
 from litekiln.parsers.builder import arithmetic, channels_first
 from litekiln.parsers.builder.channels_first import to_first, to_last
+from litekiln.parsers.builder.einsum import einsum
+from litekiln.parsers.builder.extents import Extent, maximum
 from litekiln.parsers.builder.geometry import Sweep, sweeps, with_same_padding
 from litekiln.parsers.builder.layers import matmul, swap_last_axes
 from litekiln.parsers.builder.movement import along_axis, merge_axes, reshape
 from litekiln.parsers.builder.pooling import local_response, pool
-from litekiln.parsers.builder.value import Value, apply
+from litekiln.parsers.builder.value import Value, apply, cast
 from litekiln.parsers.source import Node, Translator
 
 _AUTO_PADS = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 
 
-def _stated_sweeps(node: Node, sizes: Sequence[int]) -> tuple[list[Sweep], str]:
+def _stated_sweeps(node: Node, sizes: Sequence[Extent]) -> tuple[list[Sweep], str]:
     auto_pad, pads = node.choose("auto_pad", _AUTO_PADS, "NOTSET"), node.get("pads", ())
     check(auto_pad == "NOTSET" or not any(pads), f"pads cannot be given with auto_pad {auto_pad}")
     return sweeps(
@@ -28,14 +31,14 @@ def _stated_sweeps(node: Node, sizes: Sequence[int]) -> tuple[list[Sweep], str]:
     ), auto_pad
 
 
-def _sweeps(node: Node, sizes: Sequence[int]) -> list[Sweep]:
+def _sweeps(node: Node, sizes: Sequence[Extent]) -> list[Sweep]:
     axes, auto_pad = _stated_sweeps(node, sizes)
     if auto_pad.startswith("SAME"):
         return with_same_padding(axes, node.input().shape[2:], lower=auto_pad == "SAME_LOWER")
     return axes
 
 
-def _transposed_sweeps(node: Node, sizes: Sequence[int]) -> list[Sweep]:
+def _transposed_sweeps(node: Node, sizes: Sequence[Extent]) -> list[Sweep]:
     """The sweeps, with as their padding what is cut off the full output."""
     axes, auto_pad = _stated_sweeps(node, sizes)
     extents = node.input().shape[2:]
@@ -47,16 +50,20 @@ def _transposed_sweeps(node: Node, sizes: Sequence[int]) -> list[Sweep]:
         before, after = axis.before, axis.after
         if wanted:
             excess = (extent - 1) * axis.stride + axis.span + extra - wanted[place]
-            before = max(0, excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2)
+            before = maximum(0, excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2)
             after = excess - before
         placed.append(axis._replace(before=before, after=after - extra))
     return placed
 
 
-def _convolution(transposed: bool, node: Node) -> Value:
-    image, weights = node.input(0), node.input(1)
+def convolve(node: Node, image: Value, weights: Value, bias: Value | None, transposed: bool = False) -> Value:
+    """A convolution with the node's attributes."""
     axes = (_transposed_sweeps if transposed else _sweeps)(node, weights.shape[2:])
-    return channels_first.convolve(image, weights, node.optional(2), axes, node.get("group", 1), transposed)
+    return channels_first.convolve(image, weights, bias, axes, node.get("group", 1), transposed)
+
+
+def _convolution(transposed: bool, node: Node) -> Value:
+    return convolve(node, node.input(0), node.input(1), node.optional(2), transposed)
 
 
 def _pool(average: bool, node: Node) -> Value:
@@ -67,8 +74,11 @@ def _pool(average: bool, node: Node) -> Value:
     if round_up and count_padding and any(axis.dilation > 1 for axis in axes):
         # ONNX's reference implementation and ONNX Runtime divide the last window by different counts.
         raise UnsupportedError("dilations with both ceil_mode and count_include_pad have no agreed meaning")
-    return to_first(
-        pool(to_last(node.input()), axes, average=average, round_up=round_up, count_padding=count_padding)
+    image = node.input()
+    reals = to_last(image if image.dtype.is_float else cast(image, DType.FLOAT32))  # 8-bit integers fit
+    return cast(
+        to_first(pool(reals, axes, average=average, round_up=round_up, count_padding=count_padding)),
+        image.dtype,
     )
 
 
@@ -76,9 +86,9 @@ def _global_pool(code: str, node: Node) -> Value:
     return arithmetic.reduce(code, node.input(), range(2, node.input().rank))
 
 
-def _gemm(node: Node) -> Value:
+def gemm(node: Node, left: Value, right: Value, addend: Value | None) -> Value:
+    """A matrix product with the node's attributes."""
     node.ignore("broadcast")
-    left, right, addend = node.input(0), node.input(1), node.optional(2)
     check(left.rank == right.rank == 2, f"shapes {left.shape} and {right.shape} are not both matrices")
     product = matmul(
         swap_last_axes(left, node.get("transA", 0)), swap_last_axes(right, node.get("transB", 0))
@@ -125,11 +135,20 @@ def _trailing_axes(node: Node) -> range:
     return range(get_unsigned_axis(node.input().rank, node.get("axis", -1)), node.input().rank)
 
 
-def _layer_norm(node: Node) -> Value:
-    result = arithmetic.standardize(
-        node.input(), _trailing_axes(node), node.get("epsilon", 1e-5)
-    ) * node.input(1)
-    return result + shift if (shift := node.optional(2)) else result
+def _layer_norm(node: Node) -> list[Value]:
+    value, shift = node.input(), node.optional(2)
+    centred, mean, gain = arithmetic.moments(value, _trailing_axes(node), node.get("epsilon", 1e-5))
+    result = centred * gain * node.input(1)
+    return [result + shift if shift else result, mean, gain]
+
+
+def _lp_norm(node: Node) -> Value:
+    value, is_euclidean = node.input(), node.choose("p", {1: False, 2: True}, 2)
+    total = arithmetic.reduce(
+        "SUM", apply("SQUARE" if is_euclidean else "ABS", value), [node.get("axis", -1)]
+    )
+    norm = apply("SQRT", total) if is_euclidean else total
+    return value / apply("SELECT_V2", apply("EQUAL", norm, 0), norm.like(1), norm)
 
 
 def _rms_norm(node: Node) -> Value:
@@ -157,13 +176,15 @@ TRANSLATORS: dict[str, Translator] = {
     "BatchNormalization": _batch_norm,
     "Conv": partial(_convolution, False),
     "ConvTranspose": partial(_convolution, True),
-    "Gemm": _gemm,
+    "Einsum": lambda node: einsum(node.get("equation"), node.inputs()),
+    "Gemm": lambda node: gemm(node, node.input(0), node.input(1), node.optional(2)),
     "GlobalAveragePool": partial(_global_pool, "MEAN"),
     "GlobalMaxPool": partial(_global_pool, "REDUCE_MAX"),
     "GroupNormalization": _group_norm,
     "InstanceNormalization": _instance_norm,
     "LayerNormalization": _layer_norm,
     "LogSoftmax": partial(_softmax, "LOG_SOFTMAX"),
+    "LpNormalization": _lp_norm,
     "LRN": _local_response,
     "MatMul": lambda node: matmul(node.input(0), node.input(1)),
     "MaxPool": partial(_pool, False),

@@ -2,81 +2,67 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from onnx import AttributeProto, ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import ModelProto
 
-from litekiln.graph.errors import ParseError, UnsupportedError
-from litekiln.graph.tensor import DType
-from litekiln.parsers.onnx import arithmetic, layers, movement, resize
-from litekiln.parsers.onnx.tensors import TYPES, read_tensor
+from litekiln.graph.errors import ParseError
+from litekiln.parsers.onnx import (
+    arithmetic,
+    control_flow,
+    detection,
+    functions,
+    indexing,
+    layers,
+    movement,
+    quantized,
+    random,
+    recurrent,
+    resize,
+    spectral,
+)
+from litekiln.parsers.onnx.dynamic_quantization import fuse_dynamic_layers
+from litekiln.parsers.onnx.graphs import STANDARD_DOMAINS, source_graph
 from litekiln.parsers.protobuf_parser import ProtobufParser, parse_binary, parse_text
-from litekiln.parsers.source import SourceGraph, SourceInput, SourceNode
+from litekiln.parsers.source import SourceGraph
 
 _OLDEST_OPSET = 6
-_STANDARD_DOMAINS = ("", "ai.onnx")
-_PLAIN_KINDS = (AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.FLOATS, AttributeProto.INTS)
+_FAMILIES = (
+    functions,
+    arithmetic,
+    control_flow,
+    detection,
+    indexing,
+    layers,
+    movement,
+    quantized,
+    random,
+    recurrent,
+    resize,
+    spectral,
+)
 
 
 class OnnxParser(ProtobufParser):
-    _translators = arithmetic.TRANSLATORS | layers.TRANSLATORS | movement.TRANSLATORS | resize.TRANSLATORS
+    _translators = quantized.with_quantized_forms(
+        {name: translator for family in _FAMILIES for name, translator in family.TRANSLATORS.items()}
+    )
 
     def _from_binary(self, content: bytes, path: Path) -> SourceGraph:
-        return _source_graph(parse_binary(content, ModelProto()), path)
+        return _main_graph(parse_binary(content, ModelProto()), path)
 
     def _from_text(self, text: str, path: Path | None) -> SourceGraph:
-        return _source_graph(parse_text(text, ModelProto(), skip_unknown=False), path)
+        return _main_graph(parse_text(text, ModelProto(), skip_unknown=False), path)
 
 
-def _source_graph(model: ModelProto, path: Path | None) -> SourceGraph:
-    graph = model.graph
+def _main_graph(model: ModelProto, path: Path | None) -> SourceGraph:
     if not model.opset_import:
         raise ParseError("it names no operator set; is it truncated, or not an ONNX model?")
-    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
+    model = functions.inlined(model)
+    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     version = max(versions, default=_OLDEST_OPSET)
     if version < _OLDEST_OPSET:
         raise ParseError(f"opset {version} is older than {_OLDEST_OPSET}, the first that is supported")
-    constants = {tensor.name: partial(read_tensor, tensor, path) for tensor in graph.initializer}
-    return SourceGraph(
-        nodes=[_source_node(node, path) for node in graph.node],
-        # Old exporters list the weights among the inputs too.
-        inputs={
-            str(entry.name): _source_input(entry) for entry in graph.input if entry.name not in constants
-        },
-        constants=dict(constants),
-        outputs=[str(entry.name) for entry in graph.output],
-        version=version,
-    )
-
-
-def _source_input(entry: ValueInfoProto) -> SourceInput:
-    kind = entry.type.tensor_type
-    sizes = [
-        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else None
-        for axis in kind.shape.dim
-    ]
-    return SourceInput(TYPES.get(kind.elem_type, DType.OTHER), sizes if kind.HasField("shape") else None)
-
-
-def _source_node(node: NodeProto, path: Path | None) -> SourceNode:
-    operator = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-    return SourceNode(
-        node.name or next(iter(node.output), ""),
-        operator,
-        list(node.input),
-        list(node.output),
-        lambda: {attribute.name: _attribute(attribute, path) for attribute in node.attribute},
-    )
-
-
-def _attribute(attribute: AttributeProto, path: Path | None) -> Any:
-    if attribute.type in _PLAIN_KINDS:
-        return helper.get_attribute_value(attribute)
-    if attribute.type == AttributeProto.STRING:
-        return attribute.s.decode(errors="replace")
-    if attribute.type == AttributeProto.TENSOR:
-        return read_tensor(attribute.t, path)
-    kind = AttributeProto.AttributeType.Name(attribute.type)
-    raise UnsupportedError(f"attribute {attribute.name!r} is of the unsupported kind {kind}")
+    source = source_graph(model.graph, version, path)
+    fuse_dynamic_layers(source, set())
+    return source

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from litekiln.graph.tensor import DType
 from litekiln.parsers.builder import arithmetic
 from litekiln.parsers.builder.movement import along_axis
-from litekiln.parsers.builder.value import Value, apply
+from litekiln.parsers.builder.value import Value, apply, cast
 from litekiln.parsers.source import Node, Translator, elementwise, unary
 
 _SAME_UNARY = "Abs Ceil Cos Elu Exp Floor Log Neg Relu Relu6 Round Rsqrt Sign Sin Sqrt Tanh"
@@ -51,7 +51,7 @@ def _select(node: Node) -> Value:
 
 def _cast(node: Node) -> Value:
     node.require("Truncate", False)
-    return arithmetic.cast(node.input(), node.get("DstT"))
+    return cast(node.input(), node.get("DstT"))
 
 
 def _reduce(code: str, node: Node) -> Value:

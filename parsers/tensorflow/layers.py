@@ -6,18 +6,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from litekiln.graph.shapes.operands import check
-from litekiln.graph.tensor import DType, Shape
+from litekiln.graph.tensor import DType
 from litekiln.parsers.builder import arithmetic, channels_first
 from litekiln.parsers.builder.channels_first import to_first, to_last
+from litekiln.parsers.builder.extents import Extent, Extents
 from litekiln.parsers.builder.geometry import Sweep, sweeps, with_same_padding
 from litekiln.parsers.builder.layers import convolve, convolve_transposed, matmul, swap_last_axes
 from litekiln.parsers.builder.movement import move_axis, reshape
 from litekiln.parsers.builder.pooling import local_response, pool
-from litekiln.parsers.builder.resampling import native_coordinates, resample
-from litekiln.parsers.builder.value import Value
+from litekiln.parsers.builder.resampling import NativeMode, resample, resize_natively, taps
+from litekiln.parsers.builder.value import Value, cast
 from litekiln.parsers.source import Node, Translator
 
 _CHANNELS_FIRST = {"NHWC": False, "NDHWC": False, "NCHW": True, "NCDHW": True}
@@ -47,7 +46,7 @@ def _spatial(node: Node, items: Sequence[Any], neutral: Any = None) -> list[Any]
     return spatial
 
 
-def _sweeps(node: Node, sizes: Sequence[int], extents: Shape) -> list[Sweep]:
+def _sweeps(node: Node, sizes: Sequence[Extent], extents: Extents) -> list[Sweep]:
     node.ignore("use_cudnn_on_gpu")
     padding = node.choose("padding", {name: name for name in ("SAME", "VALID", "EXPLICIT")})
     strides, dilations = node.get("strides"), node.get("dilations", None)
@@ -63,17 +62,20 @@ def _convolution(node: Node, image: Value) -> Value:
     if node.operator == "DepthwiseConv2dNative":
         weights = reshape(weights, (*weights.shape[:2], 1, -1))
     axes = _sweeps(node, weights.shape[:-2], image.shape[1:-1])
-    return convolve(image, move_axis(weights, -1, 0), axes, image.shape[-1] // weights.shape[-2])
+    return convolve(image, move_axis(weights, -1, 0), axes, int(image.shape[-1] // weights.shape[-2]))
 
 
 def _transposed_convolution(node: Node, image: Value) -> Value:
-    weights, shape = node.input(1), node.numbers(0)
+    weights, shape = node.input(1), node.extents(0)
     extents = tuple(shape if len(shape) == 2 else _spatial(node, shape))
     axes = []
     for axis, extent, count in zip(
         _sweeps(node, weights.shape[:2], extents), extents, image.shape[1:3], strict=True
     ):
-        check(axis.count(extent) == count, f"an input of {count} cannot give an output of {extent}")
+        check(
+            node.draft.may_be_equal([axis.window_count(extent)], [count]),
+            f"an input of {count} cannot give an output of {extent}",
+        )
         axes.append(axis._replace(after=(count - 1) * axis.stride + axis.span - axis.before - extent))
     return convolve_transposed(image, move_axis(weights, 2, 0), axes)
 
@@ -108,12 +110,18 @@ def _local_response(node: Node) -> Value:
 
 
 def _resize(linear: bool, node: Node) -> Value:
-    image = arithmetic.cast(node.input(), DType.FLOAT32) if linear else node.input()
+    image = cast(node.input(), DType.FLOAT32) if linear else node.input()
     check(image.rank == 4, f"an image of shape {image.shape} does not have 4 axes")
-    mode = node.get("align_corners", False), node.get("half_pixel_centers", False)
-    sides = zip(image.shape[1:3], node.numbers(1), strict=True)
-    rows, columns = (native_coordinates(extent, size, linear, *mode) for extent, size in sides)
-    return resample(image, [np.arange(image.shape[0]), rows, columns, np.arange(image.shape[3])], linear)
+    mode = NativeMode(node.get("align_corners", False), node.get("half_pixel_centers", False))
+    sizes = dict(zip((1, 2), node.extents(1), strict=True))
+    if all(image.shape[axis] == size for axis, size in sizes.items()):
+        return image
+    if native := resize_natively(image, sizes, linear, mode):
+        return native
+    for axis, size in sizes.items():  # an image of integers, whose nearest pixels are taken
+        coordinates = mode.coordinates(int(image.shape[axis]), int(size), linear)
+        image = resample(image, axis, taps(node.constant(coordinates), None))
+    return image
 
 
 def _blocks(move: Callable[[Value, int], Value], node: Node, image: Value) -> Value:

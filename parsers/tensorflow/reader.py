@@ -15,7 +15,8 @@ from litekiln.graph.tensor import Array, DType
 from litekiln.parsers.builder.draft import check_size
 from litekiln.parsers.protobuf_parser import ProtobufParser, parse_binary, parse_text
 from litekiln.parsers.source import SourceGraph, SourceInput, SourceNode
-from litekiln.parsers.tensorflow import arithmetic, layers, movement
+from litekiln.parsers.tensorflow import arithmetic, layers, movement, quantized
+from litekiln.parsers.tensorflow.conditions import resolve_conditions
 from litekiln.parsers.tensorflow.schema import TYPE_NUMBERS, TYPES, GraphDef
 
 _NEVER_OUTPUTS = ("Const", "Placeholder", "NoOp", "Assert")
@@ -27,7 +28,7 @@ _IMPLIED = {
 
 
 class TfParser(ProtobufParser):
-    _translators = arithmetic.TRANSLATORS | layers.TRANSLATORS | movement.TRANSLATORS
+    _translators = arithmetic.TRANSLATORS | layers.TRANSLATORS | movement.TRANSLATORS | quantized.TRANSLATORS
 
     def _from_binary(self, content: bytes, path: Path) -> SourceGraph:
         return _source_graph(parse_binary(content, GraphDef()))
@@ -54,22 +55,41 @@ def _source_graph(graph: Any) -> SourceGraph:
     for node in graph.node:
         for name, port in map(_split_reference, map(str, node.input)):
             ports_read[name].add(port)
-    source = SourceGraph()
+    source, controls = SourceGraph(), {}
     for node in graph.node:
         name, stored = str(node.name), {entry.key: entry.value for entry in node.attr}
         source.aliases[f"{name}:0"] = name
         if node.op == "Placeholder":
             source.inputs[name] = _source_input(stored)
             continue
+        if dtype := _output_type(str(node.op), stored):
+            source.types[name] = dtype
+        controls[name] = [item[1:] for item in map(str, node.input) if item[:1] == "^"]
         # The file does not list a node's outputs.
-        pieces = max((stored[key].i for key in ("num", "num_split") if key in stored), default=1)
+        pieces = max(
+            (stored[key].i for key in ("num", "num_split") if key in stored),
+            default=1 + (node.op == "Switch"),
+        )
         count = max(min(pieces, 10_000), 1 + max(ports_read.get(name, [0])))
         inputs = [_tensor_name(*_split_reference(item)) for item in map(str, node.input) if item[:1] != "^"]
         outputs = [_tensor_name(name, port) for port in range(count)]
         source.nodes.append(SourceNode(name, node.op, inputs, outputs, partial(_attributes, stored)))
         if name not in ports_read and node.op not in _NEVER_OUTPUTS:
             source.outputs += outputs
+    resolve_conditions(source, controls)
     return source
+
+
+def _output_type(operator: str, stored: dict[str, Any]) -> DType | None:
+    """The type of a node's first output, if its attributes tell."""
+    if operator.startswith(("Equal", "NotEqual", "Greater", "Less", "Logical", "All", "Any")):
+        return DType.BOOL
+    if operator.startswith("Decode") and operator.endswith(("Jpeg", "Png", "Bmp", "Gif")):
+        return DType.UINT8
+    if operator == "ResizeBilinear":
+        return DType.FLOAT32
+    keys = [key for key in ("DstT", "out_type", "output_type", "dtype", "Tparams", "T") if key in stored]
+    return TYPES[stored[keys[0]].type][0] if keys and stored[keys[0]].type in TYPES else None
 
 
 def _source_input(stored: dict[str, Any]) -> SourceInput:

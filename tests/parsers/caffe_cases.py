@@ -38,6 +38,11 @@ _AROUND = onnx_reference(
 )[0]
 
 CASES = {
+    "normalize": (
+        layer("Normalize", "norm_param { across_spatial: false channel_shared: false }"),
+        [C],
+        X / np.sqrt((X * X).sum(1, keepdims=True)) * CHANNELS,
+    ),
     "convolution": with_weights(
         "Convolution",
         "convolution_param { num_output: 6 kernel_size: 3 pad: 1 stride: "

@@ -232,3 +232,95 @@ CASES = {
         t2=[2, 3],
     ),
 }
+
+
+_GRID = np.tanh(noise(2, 3, 5, 2)) * 1.4
+_BOXES = np.float32([[[0, 0, 1, 1], [0, 0.1, 1, 1.1], [1, 11, 0, 10], [0, 0, 1, 2], [0, 50, 1, 51]]])
+_HEADS = {"q": noise(2, 4, 3, 8), "k": noise(2, 2, 5, 8), "v": positive(2, 2, 5, 8)}
+
+# These need operators that the delegate may leave to TfLite, or sizes that only a run decides.
+COMPOSED = {
+    "scatters": case(
+        " ".join(
+            f'{name} = ScatterElements<axis=1, reduction="{name}">(x, twice, u)'
+            for name in ("add", "mul", "max")
+        )
+        + " none = ScatterElements<axis=1>(x, n, u) rows = ScatterND(x, row, line)",
+        {"x": noise(2, 4), "n": np.array([[0, -1], [2, 1]]), "u": noise(2, 2)},
+        "none add mul max rows",
+        twice=[[1, 1], [3, 0]],
+        row=[[-1]],
+        line=noise(1, 4),
+    ),
+    "masks": on_image(
+        "m = Greater(i, zero) n = NonZero(m) t = Transpose(n) a = GatherND(i, t) d = Neg(a) "
+        "b = ScatterND(i, t, d) "
+        "c = GatherND<batch_dims=1>(i, pairs) e = Compress<axis=1>(i, flags) "
+        "f = OneHot<axis=1>(pairs, four, ends)",
+        "n a b c e f",
+        zero=0.0,
+        pairs=[[[0, -1]], [[3, 2]]],
+        flags=[True, False, True, True],
+        four=4,
+        ends=[2.0, 5.0],
+    ),
+    "einsum": each(
+        'Einsum<equation="bchw,bdhw->bcd">(i, x)',
+        'Einsum<equation="...w,wv">(i, square)',
+        'Einsum<equation="vv,bchv,w->wb">(square, i, row)',
+        square=noise(6, 6),
+        row=noise(5),
+    ),
+    "sampling": each(
+        "GridSample(i, grid)",
+        'GridSample<mode="nearest", padding_mode="border">(i, grid)',
+        'GridSample<mode="cubic", padding_mode="reflection", align_corners=1>(i, grid)',
+        'GridSample<padding_mode="reflection">(i, grid)',
+        opset=20,
+        grid=_GRID,
+    ),
+    "finer resizing": case(
+        'a = Resize<mode="cubic">(x, , s) b = Resize<mode="cubic", exclude_outside=1, antialias=1>(x, , s) '
+        'c = Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize">(x, region, , sizes)',
+        {"x": noise(7, 4)},
+        "a b c",
+        s=[0.6, 1.5],
+        region=[0.2, 0.3, 1.3, 0.8],
+        sizes=[4, 3],
+    ),
+    "spectra": case(
+        "y = STFT(x, step, window, length)", {"x": noise(2, 40, 1)}, step=4, window=positive(10), length=10
+    ),
+    "suppression": case(
+        "y = NonMaxSuppression(boxes, scores, most, half, half)",
+        {"boxes": _BOXES, "scores": np.float32([[[0.9, 0.8, 0.7, 0.6, 0.5], [0.1, 0.9, 0.2, 0.3, 0.8]]])},
+        most=[4],
+        half=[0.5],
+    ),
+    "attention": case(
+        "a = Attention<is_causal=1>(q, k, v) b = RotaryEmbedding(q, cosines, sines, places)",
+        _HEADS,
+        "a b",
+        23,
+        cosines=noise(6, 4),
+        sines=positive(6, 4),
+        places=[[0, 1, 2], [5, 3, 4]],
+    ),
+    "sizes from inputs": case(
+        "a = Reshape(x, shape) b = Slice(x, one, three, axis) c = ReduceSum<keepdims=0>(x, one) "
+        "d, e = TopK(x, three) f = Tile(x, copies) g = Pad(x, pads) h = Resize(x, , scales) "
+        "k = Trilu(x, one)",
+        {
+            "x": noise(2, 3, 4),
+            "shape": np.array([0, -1]),
+            "one": np.array([1]),
+            "three": np.array([3]),
+            "copies": np.array([2, 1, 3]),
+            "pads": np.array([0, 1, 2, 1, 0, 0]),
+            "scales": np.float32([1, 2, 0.5]),
+        },
+        "a b c d e f g h k",
+        axis=[2],
+    ),
+    "bytes": case("a = Add(x, x) y = Max(a, x)", {"x": np.uint8([3, 200])}),
+}

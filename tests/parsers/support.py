@@ -19,12 +19,12 @@ def positive(*shape):
     return np.abs(noise(*shape)) + np.float32(0.5)
 
 
-def run_stock(network, inputs):
+def run_stock(network, inputs, resolver=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES):
     """The outputs, in order, from TfLite's own kernels."""
-    interpreter = Interpreter(
-        model_content=network.content,
-        experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-    )
+    interpreter = Interpreter(model_content=network.content, experimental_op_resolver_type=resolver)
+    interpreter.allocate_tensors()  # at the sizes that the file states
+    for detail in interpreter.get_input_details():
+        interpreter.resize_tensor_input(detail["index"], np.shape(inputs[detail["name"]]), strict=True)
     interpreter.allocate_tensors()
     for detail in interpreter.get_input_details():
         interpreter.set_tensor(detail["index"], inputs[detail["name"]])
@@ -37,6 +37,13 @@ def run_claimed(network, inputs, backends="CpuRef"):
     return list(
         network.run(inputs, {"backends": backends, "disable-tflite-runtime-fallback": "true"}).values()
     )
+
+
+def assert_right_everywhere(network, inputs, expected, share=1e-5):
+    """TfLite's kernels, XNNPACK and the delegate, on whatever it claims, all give the expected outputs."""
+    assert_close(run_stock(network, inputs), expected, share)
+    assert_close(run_stock(network, inputs, OpResolverType.AUTO), expected, share)
+    assert_close(network.run(inputs, {"backends": "CpuRef"}).values(), expected, share)
 
 
 def assert_close(actual, expected, share=1e-5):
@@ -66,7 +73,20 @@ def onnx_model(body, inputs, constants=None, outputs="y", opset=18):
         graph.initializer.append(
             numpy_helper.from_array(array.astype(np.float32) if array.dtype == float else array, name)
         )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+    return helper.make_model(
+        graph,
+        opset_imports=[helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)],
+        ir_version=9,
+    )
+
+
+def with_free_axes(model, *axes):
+    """The ONNX model with these axes of each input left free."""
+    for entry in model.graph.input:
+        for axis, size in enumerate(entry.type.tensor_type.shape.dim):
+            if axis in axes:
+                size.dim_param = "free"
+    return model
 
 
 def onnx_reference(body, inputs, constants=None, outputs="y", opset=18):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from litekiln.graph.errors import ParseError
@@ -5,6 +6,7 @@ from litekiln.parsers import CaffeParser, load_network
 from tests.parsers.caffe_cases import BEYOND_OPENCV, CASES, HEADER, OLD_NETWORK, OLD_WEIGHTS, C, X, layer
 from tests.parsers.support import (
     assert_close,
+    assert_right_everywhere,
     codes,
     noise,
     onnx_reference,
@@ -69,7 +71,7 @@ def test_a_training_network_needs_an_input_shape_and_leaves_training_out():
         ),
         (layer("ReLU", "own_param { a { b: 1 } }"), "unsupported attributes: 'own_param'"),
         (layer("ReLU", "elu_param { alpha: 1 }"), "unsupported attributes: 'elu_param'"),
-        (layer("PriorBox", "prior_box_param { clip: true }") + layer("MVN", "", "z"), "'PriorBox' .*, 'MVN'"),
+        (layer("Proposal", "proposal_param { ratio: 1 }") + layer("MVN", "", "z"), "'Proposal' .*, 'MVN'"),
         (layer("Pooling", "pooling_param { pool: STOCHASTIC }"), "'pool' is 'STOCHASTIC'"),
         ("base_lr: 0.1", "no field 'base_lr'"),
         ("layer { name: ", "not a NetParameter in text form"),
@@ -81,12 +83,40 @@ def test_refusals_name_the_cause(text, message):
 
 
 def test_a_fork_s_fields_do_no_harm_in_layers_that_are_not_needed():
-    text = (
-        HEADER + layer("PriorBox", "prior_box_param { clip: true }", "boxes") + layer("AbsVal", "# not: this")
-    )
+    text = HEADER + layer("Proposal", "proposal_param { ratio: 1 }", "boxes") + layer("AbsVal", "# not: this")
     assert codes(CaffeParser().create_network_from_string(text, requested_outputs=["y"])) == ["ABS"]
 
 
 def test_weights_of_another_network_are_refused(tmp_path):
     with pytest.raises(ParseError, match=r"needs weights of shape \(4,\), but has \(5,\)"):
         load_network(write_caffe(tmp_path, HEADER + layer("Scale", ""), {"y": [noise(5)]}))
+
+
+def test_an_ssd_head_suppresses_overlaps_and_lists_the_best_by_class():
+    text = "".join(
+        layer("Input", f"input_param {{ shape {{ dim: {shape} }} }}", name, "")
+        for name, shape in [("x", [1, 3, 1, 3]), ("offsets", [1, 12]), ("scores", [1, 9])]
+    )
+    text += layer("PriorBox", "prior_box_param { min_size: 1 variance: 0.5 }", "priors", "x x")
+    settings = "num_classes: 3 code_type: CENTER_SIZE keep_top_k: %d confidence_threshold: 0.2"
+    detection = f"detection_output_param {{ {settings} nms_param {{ nms_threshold: 0.5 }} }}"
+    # The second box moves onto the first, and the third doubles its width.
+    offsets = np.float32([[0, 0, 0, 0, -2, 0, 0, 0, 0, 0, 2 * np.log(2), 0]])
+    scores = np.float32([[0.9, 0.5, 0.1, 0.9, 0.4, 0.8, 0.9, 0.6, 0.3]])
+    left, right = [0, 0, 1 / 3, 1], [1 / 2, 0, 7 / 6, 1]
+    rows = np.float32(
+        [[0, 1, 0.6, *right], [0, 1, 0.5, *left], [0, 2, 0.8, *left], [0, 2, 0.3, *right], [0] * 7]
+    )
+    for most in (3, 5):
+        whole = text + layer("DetectionOutput", detection % most, "y", "offsets scores priors")
+        inputs = {"x": noise(1, 3, 1, 3), "offsets": offsets, "scores": scores}
+        assert_right_everywhere(
+            CaffeParser().create_network_from_string(whole), inputs, [rows[None, None, :most]]
+        )
+
+
+def test_upsample_repeats_pixels():
+    network = CaffeParser().create_network_from_string(
+        HEADER + layer("Upsample", "upsample_param { scale: 3 }")
+    )
+    assert_close(run_claimed(network, {"x": X}), [X.repeat(3, 2).repeat(3, 3)])

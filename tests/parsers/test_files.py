@@ -96,4 +96,6 @@ def test_a_damaged_file_converts_or_raises_a_parse_error(folder, name, rounds):
 def test_the_manual_lists_the_operators(heading, parser):
     manual = (Path(__file__).parents[2] / "docs" / "parsers.md").read_text()
     listed = re.findall(r"\w+", manual.split(f"### {heading}\n\n")[1].split("\n\n")[0])
-    assert set(listed) - {"Placeholder", "Input"} == parser._translators.keys()
+    assert set(listed) - {"Placeholder", "Input"} == {
+        word for name in parser._translators for word in name.removeprefix("com.microsoft.").split(" and ")
+    }

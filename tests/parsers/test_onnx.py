@@ -4,9 +4,10 @@ import pytest
 
 from litekiln.graph.errors import ParseError
 from litekiln.parsers import OnnxParser
-from tests.parsers.onnx_cases import CASES, IMAGE
+from tests.parsers.onnx_cases import CASES, COMPOSED, IMAGE
 from tests.parsers.support import (
     assert_close,
+    assert_right_everywhere,
     codes,
     noise,
     onnx_model,
@@ -112,11 +113,11 @@ def test_top_k():
         ("a = Add(x, y) y = Relu(a)", "cycle: '[ay]' -> '[ay]' -> '[ay]'"),
         ("y = Add(x, w)", r"node 'y' \(Add\): shapes \(2, 4, 7, 6\), \(6, 5, 3, 3\) do not broadcast"),
         ("y = Conv(x, w)", "the image has 4 channels, but the filter has 5"),
-        ("n = Cast<to=7>(x) y = Reshape(x, n)", "input 1 must be a constant"),
-        ("n = Cast<to=2>(x) y = Add(n, n)", "ADD does not take uint8"),
+        ("n = Cast<to=7>(x) y = Squeeze(x, n)", "input 1 must be a constant"),
+        ("n = Cast<to=11>(x) y = Add(n, n)", "ADD does not take float64"),
         ("a, y = MaxPool<kernel_shape=[2,2]>(x)", "output 1 is not supported"),
         ("y = MaxPool<kernel_shape=[9,2]>(x)", "spans 9 does not fit in 7"),
-        ('y = Resize<mode="cubic">(x, , , huge)', "'mode' is 'cubic'; supported: 'nearest', 'linear'"),
+        ('y = Resize<mode="area">(x, , , huge)', "'mode' is 'area'; supported: 'nearest', 'linear'"),
         ("y = ConstantOfShape(huge)", "over 536870912 elements"),
         ("y = Tile(x, huge)", "over 536870912 elements"),
         ("y = Gather(x, huge)", "index is outside"),
@@ -133,6 +134,75 @@ def test_only_ancestors_of_the_requested_outputs_are_parsed():
     assert (network.input_names, network.output_names, codes(network)) == (["x"], ["a"], ["NEG"])
 
 
+def test_a_refusal_says_how_to_cut_the_operator_off():
+    model = onnx_model("a = Neg(x) b = Unheard(a) y = Abs(b)", IMAGE)
+    advice = "to end before that, pass --output a; to start after that, pass --input-shape b=SIZES$"
+    with pytest.raises(ParseError, match=advice):
+        parse_onnx(model)
+    assert codes(parse_onnx(model, None, ["a"])) == ["NEG"]
+    rest = parse_onnx(model, {"b": (3,)})
+    assert_close(run_stock(rest, {"b": noise(3)}), [abs(noise(3))])
+
+
+def test_float16_is_computed_in_float32_and_keeps_its_type_at_the_ends():
+    inputs, weights = {"x": noise(2, 3).astype(np.float16)}, noise(3, 4).astype(np.float16)
+    model = onnx_model("p = MatMul(x, w) y = Tanh(p)", inputs, {"w": weights})
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    expected = np.tanh(inputs["x"].astype(np.float32) @ weights).astype(np.float16)
+    assert_right_everywhere(parse_onnx(model), inputs, [expected], 1e-3)
+
+
+def _with_function(definition):
+    model = onnx_model("a = own.Leak(x) y = own.Leak<slope=0.25>(a)", IMAGE)
+    model.functions.append(
+        onnx.parser.parse_function(f'<domain: "own", opset_import: ["": 18]> {definition}')
+    )
+    model.opset_import.add(domain="own", version=1)
+    return model
+
+
+def test_functions_are_inlined_with_their_default_attributes():
+    model = _with_function("Leak <slope: float = 0.5> (p) => (q) { q = LeakyRelu<alpha: float = @slope>(p) }")
+    x = IMAGE["x"]
+    assert_close(run_stock(parse_onnx(model), IMAGE), [np.where(x > 0, x, x / 8)])
+    with pytest.raises(ParseError, match="function 'Leak' calls itself"):
+        parse_onnx(_with_function("Leak (p) => (q) { q = own.Leak(p) }"))
+
+
+def test_random_operators_follow_their_distributions_and_their_seeds():
+    body = """a = RandomNormalLike<mean=3.0, scale=2.0, seed=1.0>(x)
+              c = Multinomial<sample_size=4000, seed=3.0>(odds)
+              b = RandomUniform<low=1.0, high=5.0, shape=[4000], seed=2.0>()"""
+    inputs = {"x": noise(40, 100), "odds": np.log(np.float32([[1, 3]]))}
+    network = parse_onnx(onnx_model(body, inputs, outputs="a b c"))
+    normal, uniform, classes = run_stock(network, inputs)
+    measured = [normal.mean(), normal.std(), uniform.min(), uniform.max(), classes.mean()]
+    np.testing.assert_allclose(measured, [3, 2, 1, 5, 0.75], rtol=0.05)
+    assert_close(run_stock(network, inputs), [normal, uniform, classes], 0)
+
+
+def test_an_infinite_mask_stays_infinite_in_an_output():
+    inputs, mask = {"x": noise(2, 2)}, np.float32([[0, -INF], [-INF, -INF]])
+    model = "a = Add(x, mask) b = ReduceMax(a, axes)", inputs, {"mask": mask, "axes": [1]}, "a b"
+    for actual, expected in zip(
+        run_stock(parse_onnx(onnx_model(*model)), inputs), onnx_reference(*model), strict=True
+    ):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_int64_division_fails_rather_than_wrap():
+    network = parse_onnx(onnx_model("y = Div(x, d)", {"x": np.int64([0, 0])}, {"d": 2}))
+    assert_close(run_stock(network, {"x": np.int64([-7, 9])}), [np.int64([-3, 4])])
+    with pytest.raises(RuntimeError, match="GATHER"):
+        run_stock(network, {"x": np.int64([2**40, 9])})
+
+
+@pytest.mark.parametrize("name", COMPOSED)
+def test_composed_operators_match_the_reference(name):
+    case = COMPOSED[name]
+    assert_right_everywhere(parse_onnx(onnx_model(*case)), case[1], onnx_reference(*case))
+
+
 def test_input_shapes():
     model = onnx_model("y = Neg(x)", IMAGE)
     axes = model.graph.input[0].type.tensor_type.shape.dim
@@ -141,7 +211,6 @@ def test_input_shapes():
     axes[2].dim_param = "height"
     assert parse_onnx(model, {"x": (3, 4, 5, 2)}).output_binding_info("y").info.shape == (3, 4, 5, 2)
     for shapes, message in [
-        (None, r"input 'x': the file gives it the shape \[\?, 4, \?, 6\]; supply one"),
         ({"x": (1, 2)}, "another rank"),
         ({"z": (1, 2)}, "no input named 'z'; the names are 'x'"),
     ]:

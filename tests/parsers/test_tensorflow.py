@@ -8,6 +8,7 @@ from litekiln.parsers import TfParser
 from tests.parsers.support import (
     TfGraph,
     assert_close,
+    assert_right_everywhere,
     codes,
     noise,
     onnx_reference,
@@ -211,3 +212,61 @@ def test_refusals_name_the_cause(operator, operands, attributes, message):
     graph.add(operator, *operands, name="y", **attributes)
     with pytest.raises(ParseError, match=message):
         parse(graph, None, ["y"])
+
+
+def test_free_axes_stay_free():
+    graph = TfGraph(x=X)
+    for axis in graph.message.node[0].attr[-1].value.shape.dim[:3]:
+        axis.size = -1
+    features, shape = graph.add("Conv2D", "x", W, **STRIDED), graph.add("Shape", "x")
+    sides = graph.add("StridedSlice", shape, [1], [3], [1])
+    batch = graph.add("StridedSlice", shape, [0], [1], [1], shrink_axis_mask=1)
+    graph.add("Reshape", graph.add("ResizeNearestNeighbor", features, sides), graph.add("Pack", batch, -1))
+    network, x = parse(graph), noise(3, 4, 6, 4)
+    (small,) = onnx_reference(
+        f"y = Conv<{ONNX_STRIDED}>(x, w)", {"x": x.transpose(0, 3, 1, 2)}, {"w": FILTER}
+    )
+    expected = small.transpose(0, 2, 3, 1).repeat(2, 1).repeat(2, 2).reshape(3, -1)
+    assert_right_everywhere(network, {"x": x}, [expected])
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_switch_and_merge_on_a_constant_keep_one_branch(is_training):
+    graph = TfGraph(x=X)
+    flag = graph.add("PlaceholderWithDefault", np.array(is_training))
+    pivots, data = graph.add("Switch", flag, flag), graph.add("Switch", "x", flag)
+    waiting = graph.add("Const", "^" + graph.add("Identity", pivots + ":1"), value=C, dtype=C.dtype)
+    graph.add("Identity", pivots)
+    graph.add("Merge", graph.add("Neg", data), graph.add("Identity" if is_training else "Unheard", waiting))
+    assert_close(run_stock(parse(graph), graph.inputs), [C if is_training else -X])
+
+
+def test_a_graph_starts_at_an_inner_tensor_that_is_given_a_shape():
+    graph = TfGraph(x=X)
+    graph.add("Neg", graph.add("Mfcc", "x", name="features"))
+    with pytest.raises(ParseError, match=r"'Mfcc' .*pass --input-shape features=SIZES"):
+        parse(graph)
+    network = parse(graph, {"features": (4,)})
+    assert network.input_names == ["features"]
+    assert_close(run_stock(network, {"features": C}), [-C])
+
+
+def test_fake_quantization_becomes_integer_operators():
+    def on_steps(values, least, step, count=255):
+        return np.float32(np.clip(np.floor((values - least) / step + 0.5), 0, count) * step + least)
+
+    graph = TfGraph(x=X)
+    image = graph.add("FakeQuantWithMinMaxArgs", "x", min=-2.0, max=3.1)
+    weights = graph.add("FakeQuantWithMinMaxVars", W, -2.0, 3.08, narrow_range=True)
+    features = graph.add("BiasAdd", graph.add("Conv2D", image, weights, **STRIDED), C[:2])
+    graph.add("FakeQuantWithMinMaxVars", graph.add("Relu6", features), 0.0, 6.0)
+    network = parse(graph)
+    (layer,) = [operator for operator in network.graph.operators if operator.code == "CONV_2D"]
+    assert [network.graph.tensors[index].info.dtype for index in layer.inputs] == ["uint8", "uint8", "int32"]
+    constants = {"w": on_steps(FILTER, -2, 0.02, 254), "b": C[:2]}
+    (sums,) = onnx_reference(
+        f"y = Conv<{ONNX_STRIDED}>(x, w, b)", {"x": on_steps(X, -2, 0.02).transpose(0, 3, 1, 2)}, constants
+    )
+    assert_right_everywhere(
+        network, graph.inputs, [on_steps(sums.transpose(0, 2, 3, 1), 0, 6 / 255)], 1.1 / 255
+    )

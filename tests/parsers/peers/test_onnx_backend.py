@@ -13,6 +13,8 @@ from tests.parsers.support import run_stock
 pytestmark = pytest.mark.slow
 
 DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
+# Those that expect ONNX's own random numbers, and an empty output, which LiteRT's `get_tensor` cannot read.
+UNCHECKABLE = ("test_bernoulli", "test_constantofshape_int_shape_zero")
 
 
 def arrays(case, kind):
@@ -21,13 +23,15 @@ def arrays(case, kind):
 
 
 @pytest.mark.parametrize(
-    ("suite", "least"), [("pytorch-converted", 82), ("pytorch-operator", 30), ("node", 510), ("simple", 2)]
+    ("suite", "least"), [("pytorch-converted", 82), ("pytorch-operator", 30), ("node", 890), ("simple", 2)]
 )
 def test_every_case_is_right_or_refused(suite, least):
     if not (DATA / "node").is_dir():
         pytest.skip("needs onnx 1.17")
     right = 0
     for path in sorted((DATA / suite).glob("*/model.onnx")):
+        if path.parent.name.startswith(UNCHECKABLE):
+            continue
         try:
             network = load_network(path)
         except ParseError as error:

@@ -1,0 +1,108 @@
+"""Turn the drafts of a model into its subgraphs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from litekiln.graph.errors import LayerValidationError
+from litekiln.graph.model import Graph
+from litekiln.graph.pruning import live_operators, prune
+from litekiln.parsers.builder.draft import Draft, Family
+from litekiln.parsers.builder.extents import (
+    Assignment,
+    Extent,
+    FreeAxisError,
+    Unknown,
+    sole_unknown,
+    with_placeholders,
+)
+from litekiln.parsers.builder.fusion import fuse
+from litekiln.parsers.builder.infinities import keep_infinities
+from litekiln.parsers.builder.integer_form import use_integer_operators
+
+Sizes = dict[Unknown, int]  # of the free axes
+
+_TRIAL_SIZES = (*[2**power for power in range(17)], 3, 7, 28, 224, 299)
+
+
+def finish(main: Draft) -> list[Graph]:
+    drafts = _called_drafts(main)
+    for draft in drafts:
+        keep_infinities(draft)
+        fuse(draft)
+        use_integer_operators(draft)
+    assignment = _stated_sizes(main)
+    numbers = {draft.number: place for place, draft in enumerate(drafts)}
+    for draft in drafts:
+        _state_shapes(draft, assignment)
+        _renumber_calls(draft.builder.graph, numbers)
+    return [prune(draft.builder.graph) for draft in drafts]
+
+
+def _called_drafts(main: Draft) -> list[Draft]:
+    """The main draft, and those that it needs. Others were only tried, or give nothing that is used."""
+    drafts = [main]
+    for draft in drafts:
+        for operator in live_operators(draft.builder.graph):
+            called = [number for name, number in operator.options.items() if name.endswith("subgraph_index")]
+            drafts += [main.family.drafts[number] for number in called]
+    return drafts
+
+
+def _renumber_calls(graph: Graph, numbers: dict[int, int]) -> None:
+    graph.operators = [
+        replace(
+            operator,
+            options={
+                name: numbers[value] if name.endswith("subgraph_index") else value
+                for name, value in operator.options.items()
+            },
+        )
+        for operator in live_operators(graph)
+    ]
+
+
+def _stated_sizes(main: Draft) -> Assignment:
+    """Small sizes at which the model is valid, since TfLite prepares it before any resize."""
+    shapes = [shape for draft in _called_drafts(main) for shape in draft.free_shapes.values()]
+    lengths: set[Extent] = {extent for shape in shapes for extent in shape if not isinstance(extent, int)}
+    inputs = [main.shape(index) for index in main.builder.graph.inputs]
+    axes = [(axis, sole_unknown(extent)) for shape in inputs for axis, extent in enumerate(shape)]
+    for shortest, keeps_batch, size in itertools.product((1, 0), (True, False), _TRIAL_SIZES):
+        is_valid = partial(_is_valid, main.family, lengths, shortest)
+        sizes = {unknown: 1 if keeps_batch and not axis else size for axis, unknown in axes if unknown}
+        if is_valid(sizes):
+            return Assignment(_shrunk(sizes, is_valid))
+    raise FreeAxisError("no sizes were found for the free axes at which the model's shapes agree")
+
+
+def _shrunk(sizes: Sizes, is_valid: Callable[[Sizes], bool]) -> Sizes:
+    """The sizes with 1 for each that needs no more."""
+    for unknown in list(sizes):
+        if sizes[unknown] > 1 and is_valid(smaller := sizes | {unknown: 1}):
+            sizes = smaller
+    return sizes
+
+
+def _is_valid(family: Family, lengths: set[Extent], shortest: int, sizes: Sizes) -> bool:
+    assignment = Assignment(sizes)
+
+    def at_least(extents: set[Extent], bound: int) -> bool:
+        return all(value is None or value >= bound for value in map(assignment, extents))
+
+    try:
+        are_long_enough = at_least(lengths, shortest) and at_least(family.naturals, 0)
+        return are_long_enough and not any(map(assignment, family.zeros))
+    except (LayerValidationError, ZeroDivisionError):
+        return False
+
+
+def _state_shapes(draft: Draft, assignment: Assignment) -> None:
+    tensors = draft.builder.graph.tensors
+    for index, extents in draft.free_shapes.items():
+        shape = tuple(1 if size is None else size for size in map(assignment, extents))
+        info = replace(tensors[index].info, shape=shape)
+        tensors[index] = replace(tensors[index], info=info, signature=with_placeholders(extents, -1))
