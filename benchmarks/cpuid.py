@@ -64,7 +64,7 @@ def _handler() -> Function:
     address = code.load(POINTER, context, Saved.RIP)
     with code.when(code.compare("ne", code.load(I16, address), _CPUID_OPCODE)):
         code.call("signal", POINTER, number, zero(POINTER))  # a real fault, which will now end the process
-        code.give()
+        code.ret()
     leaf, subleaf = (code.load(I32, context, register) for register in (Saved.RAX, Saved.RCX))
     _ask_processor(code, context)
     for (wanted, register), bits in _HIDDEN_BITS.items():

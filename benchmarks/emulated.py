@@ -35,9 +35,9 @@ def run_litekiln(job: str, cache: str) -> None:
     from litekiln.kernels.cache import Cache
     from litekiln.kernels.cpu.runtime.program import CpuProgram, Runtime
 
-    artifact, tensors = pickle.loads(Path(job).read_bytes())
+    image, tensors = pickle.loads(Path(job).read_bytes())
     _gap = _start_logging()
-    program = CpuProgram(artifact, Runtime.shared(Cache(Path(cache))))
+    program = CpuProgram(image, Runtime.shared(Cache(Path(cache))))
     os.getppid()
     program.profile([tensor.ctypes.data for tensor in tensors])
     os.getppid()

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from benchmarks.zoo import in_int8
 from benchmarks.zoo.network import Network
 from litekiln.graph.model import Graph
-from litekiln.kernels.cpu.compiler import schedule
-from litekiln.kernels.cpu.targets.catalogue import Target
+from litekiln.kernels.cpu.compiler import emit_kernels, schedule
+from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.ir.primitives import Contract
 from litekiln.kernels.llvm.jit import compile_assembly
 from litekiln.lowering.graph_lowering import lower_graph
@@ -36,16 +36,17 @@ class InnerLoop:
 
 def inner_loops(target: Target, is_float: bool) -> dict[str, InnerLoop]:
     """Of a 3x3 "depthwise" convolution, with its epilogue, and of a "pointwise" one."""
-    scheduled = schedule(lower_graph(_block(is_float)), target)
-    assembly = compile_assembly(scheduled.workshop.module, target.processor).replace("{vex}\t", "")
+    kernels = emit_kernels(schedule(lower_graph(_block(is_float)), target))
+    assembly = compile_assembly(kernels.context.module, target.processor).replace("{vex}\t", "")
     loops = {}
-    for step, tasks in zip(scheduled.plan.steps, scheduled.tasks, strict=True):
+    for run, calls in kernels.calls.items():
+        step = run.step
         for kind, node in _NODES.items():
             if isinstance(step, Contract) and node in step.origin:
                 found = [
                     InnerLoop(body, step.output.dtype.size)
-                    for task in tasks
-                    for body in _loops_of(task.kernel, assembly)
+                    for call in calls
+                    for body in _loops_of(call.task.kernel, assembly)
                 ]
                 loops[kind] = max(found, key=lambda loop: len(loop.multiplies))
     return loops

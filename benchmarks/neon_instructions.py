@@ -11,6 +11,7 @@ import pickle
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import astuple
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,11 @@ import numpy as np
 
 from benchmarks.emulator import CACHE, CORES, Core, count_instructions
 from litekiln.graph.errors import ExecutionError
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.reader import read_model
 from litekiln.graph.tensor import Array
-from litekiln.kernels.cpu.compiler import compile_computation
+from litekiln.kernels.cpu.compiler import compile_computation, schedule
+from litekiln.kernels.cpu.planning.schedule import For, ForBands, ForImages, Node, Run, runs_in
 from litekiln.kernels.cpu.targets.catalogue import TARGETS
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.primitives import Computation
@@ -42,20 +45,20 @@ def count_stock(model: Path, core: Core) -> Counter[str]:
 
 def count_litekiln(computation: Computation, core: Core) -> list[tuple[Any, Counter[str]]]:
     """Each workload and its count. The outputs must be those of CpuRef."""
-    artifact, tensors = compile_computation(computation, TARGETS[core.target]), _tensors(computation)
+    image, tensors = compile_computation(computation, TARGETS[core.target]), _tensors(computation)
     with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(pickle.dumps((artifact, tensors)))
+        Path(file.name).write_bytes(pickle.dumps((image, tensors)))
         counts = count_instructions(core, "litekiln", file.name, str(CACHE))
         results = pickle.loads(Path(file.name).read_bytes())
     ReferenceBackend().compile(computation).run([tensor.ctypes.data for tensor in tensors])
     if not all(map(_agree, results, tensors)):
         raise ExecutionError(f"the outputs on {core.target} are wrong")
-    steps = artifact.metadata["steps"]
-    totals: list[Counter[str]] = [Counter() for _ in steps]
+    root = schedule(computation, TARGETS[core.target]).root
+    totals: dict[Run, Counter[str]] = {run: Counter() for run in runs_in(root)}
     # Profiling reads the clock before and after each step.
-    for number, count in zip(_steps_run(steps), counts[1::2], strict=True):
-        totals[number] += count
-    return [(step["workload"], own) for step, own in zip(steps, totals, strict=True) if "workload" in step]
+    for run, count in zip(_steps_run(root), counts[1::2], strict=True):
+        totals[run] += count
+    return [(astuple(run.workload), own) for run, own in totals.items()]
 
 
 def _tensors(computation: Computation) -> list[Array]:
@@ -73,14 +76,14 @@ def _agree(got: Array, want: Array) -> bool:
     return np.allclose(got, want, rtol=0, atol=_FLOAT_TOLERANCE * np.abs(want).max(initial=0))
 
 
-def _steps_run(steps: Sequence[dict[str, Any]]) -> list[int]:
-    order: list[int] = []
-    for number, step in enumerate(steps):
-        order.append(number)
-        if "loop" in step:
-            _, rounds, length = step["loop"]
-            order += order[order.index(number - length) :] * (rounds - 1)
-    return order
+def _steps_run(node: Node) -> list[Run]:
+    """In the order in which one thread runs them."""
+    if isinstance(node, Run):
+        return [node]
+    rounds = node.count if isinstance(node, For | ForImages) else 1
+    if isinstance(node, ForBands):
+        rounds = ceil_divide(node.warm_up, node.band) + ceil_divide(node.count, node.band)
+    return [run for child in node.body for run in _steps_run(child)] * rounds
 
 
 def _total(counts: Sequence[Counter[str]]) -> Counter[str]:

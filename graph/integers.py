@@ -7,3 +7,9 @@ def ceil_divide(dividend: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_divide(value, multiple) * multiple
+
+
+def pieces(extent: int, size: int) -> list[tuple[int, int]]:
+    """Cut `extent` into pieces of `size`: (length, how many) of the whole ones, and of the remainder."""
+    whole, rest = divmod(extent, size)
+    return [(length, count) for length, count in ((size, whole), (rest, 1)) if length and count]

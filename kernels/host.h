@@ -2,3 +2,4 @@
 
 void *malloc(size_t size);
 int mprotect(void *address, size_t size, int protection);
+unsigned long getauxval(unsigned long entry);

@@ -16,6 +16,7 @@ from litekiln.kernels.host_h import ffi
 
 CData: TypeAlias = Any  # a pointer, an array or a struct of cffi's
 
+_MAP_NORESERVE = 0x4000  # Python names it only from 3.13
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -36,6 +37,11 @@ def malloc(byte_count: int) -> CData:
     if not pointer:
         raise MemoryError(f"cannot allocate {byte_count} bytes")
     return pointer
+
+
+def zeroed_pages(byte_count: int) -> mmap.mmap:
+    """Memory that costs nothing until it is touched, and goes back to the system when it is freed."""
+    return mmap.mmap(-1, byte_count, mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
 
 def keep_forever(value: object) -> None:
@@ -75,6 +81,11 @@ def acquire_fork_locks() -> contextlib.ExitStack:
 
 
 # Processors
+
+
+def auxiliary_value(entry: int) -> int:
+    """An entry of the kernel's auxiliary vector, such as the processor's features."""
+    return int(_libc.getauxval(entry))
 
 
 def usable_processors() -> int:

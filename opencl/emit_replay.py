@@ -46,21 +46,21 @@ class _Replay:
         self._download()
         self._read_report()
         self._copy_out()
-        self._code.give(literal(I32, 0))
+        self._code.ret(literal(I32, 0))
 
     def _leave_if_unusable(self) -> None:
         code, state = self._code, self._state
         with code.when(code.compare("ne", state.load("process"), code.call("getpid", I32))):
-            code.give(literal(I32, constants.FORKED))
+            code.ret(literal(I32, constants.FORKED))
         with self._when_set("has_overflowed"):
             self._hand_over()
         with self._when_set("failure"):
-            code.give(state.load("failure"))
+            code.ret(state.load("failure"))
 
     def _hand_over(self) -> None:
         """Return whatever the program with float32 activations does with the same tensors."""
         wider = self._state.load("wider")
-        self._code.give(self._code.call("replay", I32, wider, self._tensors, self._threads))
+        self._code.ret(self._code.call("replay", I32, wider, self._tensors, self._threads))
 
     # The caller's tensors
 
@@ -107,7 +107,7 @@ class _Replay:
             with code.when(code.compare("eq", status, state.load("overflow_status"))):
                 state.store("has_overflowed", 1)
                 self._hand_over()
-            code.give(status)
+            code.ret(status)
 
     # OpenCL's commands
 
@@ -181,7 +181,7 @@ class _Replay:
         code, state = self._code, self._state
         code.call(self._function("clFinish"), I32, state.load("queue"))  # an upload may still be reading
         state.store("failure", status)
-        code.give(literal(I32, status))
+        code.ret(literal(I32, status))
 
     # Control flow
 

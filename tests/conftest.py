@@ -11,11 +11,13 @@ from litekiln.graph.errors import BackendUnavailableError
 from litekiln.graph.specs import SPECS
 from litekiln.kernels.cache import Cache
 from litekiln.kernels.cpu.targets.catalogue import runnable_targets
+from litekiln.kernels.passes import pipeline
 from litekiln.lowering import registry
 from litekiln.options import Options
 from litekiln.partitioning.backends import create_backend
 
 pytest.register_assert_rewrite("tests.support")
+pipeline.VERIFIES = True
 
 from tests.support.programs import IS_EVERYTHING_REQUIRED, require_programs  # noqa: E402
 

@@ -21,10 +21,10 @@ def emit_invoke() -> Module:
 
     def finish_if(condition: Value, status: Value = _NOT_RUN) -> None:
         with code.when(condition):
-            code.give(code.call(dispatcher.load("finish"), I32, context.pointer, node.pointer, status))
+            code.ret(code.call(dispatcher.load("finish"), I32, context.pointer, node.pointer, status))
 
     with code.when(_is_null(code, dispatcher.pointer)):  # `init` failed
-        code.give(literal(I32, abi.constants.STATUS_ERROR))
+        code.ret(literal(I32, abi.constants.STATUS_ERROR))
     fast_path = dispatcher.follow("fast_path")
     finish_if(_is_null(code, fast_path.pointer))
     addresses = _gather_addresses(code, context, fast_path, finish_if)
@@ -32,7 +32,7 @@ def emit_invoke() -> Module:
     threads = code.generic("smin", threads, dispatcher.load("most_threads"))
     status = code.call(fast_path.load("function"), I32, fast_path.load("state"), addresses, threads)
     finish_if(code.compare("ne", status, 0), status)
-    code.give(status)
+    code.ret(status)
     module = Module()
     module.define("invoke", code)
     return module

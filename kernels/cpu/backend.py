@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from litekiln.kernels.backend import Backend, Program
 from litekiln.kernels.cache import Artifact, Cache
+from litekiln.kernels.cpu.runtime.image import ProgramImage
 from litekiln.kernels.cpu.runtime.program import CpuProgram, Runtime
 from litekiln.kernels.cpu.targets.catalogue import TARGETS, runnable_targets
 from litekiln.kernels.ir.primitives import Computation
@@ -20,9 +21,9 @@ class CpuBackend(Backend):
         def build() -> Artifact:
             from litekiln.kernels.cpu.compiler import compile_computation  # a warm start needs no generator
 
-            return compile_computation(computation, self.target)
+            return compile_computation(computation, self.target).as_artifact()
 
         artifact = (
             build() if key is None else self._cache.fetch(f"{self.name} {self.target.name} {key}", build)
         )
-        return CpuProgram(artifact, Runtime.shared(self._cache))
+        return CpuProgram(ProgramImage.from_artifact(artifact), Runtime.shared(self._cache))

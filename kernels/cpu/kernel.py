@@ -1,96 +1,126 @@
-"""A kernel being written, and the task that calls it."""
+"""A kernel being written, and the task that calls it.
+
+Every kernel is `void kernel(arguments, begin, end, frame)`. It computes items `begin` to `end` of its output,
+from operands that `arguments` and the `Frame` of `runtime/abi.h` locate between them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from litekiln.graph.tensor import DType
-from litekiln.kernels.cpu.planning.choose_layouts import Memory
-from litekiln.kernels.cpu.targets.catalogue import Target
+from litekiln.graph.tensor import Array, DType
+from litekiln.kernels.cpu.planning.memory import Location, Memory
+from litekiln.kernels.cpu.runtime.abi_h import ffi
+from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import USES_CHECK, Expr
 from litekiln.kernels.ir.traversal import buffers_read
 from litekiln.kernels.llvm.function import Function, Module
-from litekiln.kernels.llvm.values import F16, F32, F64, I1, I64, POINTER, VOID, Type, Value, integer
+from litekiln.kernels.llvm.structs import Record
+from litekiln.kernels.llvm.values import I64, POINTER, VOID, Type, Value
+from litekiln.kernels.status import StatusTable
 
 STATUS = Buffer((1,), DType.INT32)  # where a failed check leaves its number
-DOUBT = Buffer((1,), DType.INT32)  # set by a shortcut that wants its step done again the long way
 SCRATCH = Buffer((1,), DType.UINT8)  # working memory, of which each thread has its own part
-Argument = Buffer | int  # a storage's address, or a number
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """Packed weights: the same bytes for every shape and node, so that those share one copy."""
+
+    contents: Array
+
+
+Argument = Buffer | Weights | int  # the address of a storage or of weights, or a number
 
 
 @dataclass(frozen=True)
 class Task:
-    """`kernel(arguments, begin, end, thread)` does items begin..end. Threads share out range(total)."""
+    """A call of a kernel. Threads share out `range(total)`, of which `items` are this task's.
+
+    If the items are rows, item n is the `rows_per_item` rows from `first_row + n * rows_per_item`.
+    """
 
     kernel: str
     arguments: tuple[Argument, ...]
     items: range
     total: int
+    rows_per_item: int = 1
+    first_row: int = 0
 
 
 @dataclass
-class Workshop:
+class KernelContext:
     """What all the kernels of one program share."""
 
     target: Target
     memory: Memory
     module: Module = field(default_factory=Module)
-    weights: set[Buffer] = field(default_factory=set)  # the constants that are packed weights
+    statuses: StatusTable = field(default_factory=StatusTable)
     scratch_bytes: int = 0  # for each thread
-    messages: list[str] = field(default_factory=list)  # of checks; a status is a position here, plus one
-
-    def status_for(self, message: str) -> int:
-        if message not in self.messages:
-            self.messages.append(message)
-        return self.messages.index(message) + 1
 
 
 class Kernel:
     """Code embeds no address, so layers of one shape share it. Ask for each argument before any loop."""
 
-    def __init__(self, workshop: Workshop) -> None:
-        self.workshop, self.target, self.memory = workshop, workshop.target, workshop.memory
-        self.code = Function(VOID, [POINTER, I64, I64, I64])
-        self._table, self.begin, self.end, self._thread = self.code.parameters
-        self.arguments: list[Argument] = []
+    def __init__(self, context: KernelContext) -> None:
+        self.context, self.target, self.memory = context, context.target, context.memory
+        self.code = Function(VOID, [POINTER, I64, I64, POINTER])
+        self._table, self.begin, self.end, frame = self.code.parameters
+        self._frame = Record(self.code, ffi.typeof("Frame"), frame)
+        self._arguments: list[Argument] = []
         self._pointers: dict[Buffer, Value] = {}
 
     def number(self, value: int) -> Value:
         return self._argument(value, I64)
 
+    def weights(self, contents: Array) -> Value:
+        return self._argument(Weights(contents), POINTER)
+
     def pointer(self, storage: Buffer) -> Value:
+        """Where element 0 of a storage is. In a band, that may lie before the rows that are held."""
         if storage not in self._pointers:
-            self._pointers[storage] = self._argument(storage, POINTER)
+            location = self.memory.location_of(storage)
+            self._pointers[storage] = (
+                self._argument(storage, POINTER) if location is None else self._locate(storage, location)
+            )
         return self._pointers[storage]
 
+    def _locate(self, storage: Buffer, location: Location) -> Value:
+        code, size = self.code, storage.dtype.size
+        position = self.memory.tensor_position(location)
+        if position is None:
+            pointer = self._argument(storage, POINTER)
+        else:
+            pointer = code.load(POINTER, code.offset(self._frame.load("tensors"), self.number(position), 8))
+            if location.offset:
+                pointer = code.offset(pointer, self.number(location.offset * size))
+        if copy_field := location.scope.frame_field:
+            pointer = code.offset(pointer, self._frame.load(copy_field))
+        for coordinate, step in (("image", location.image_step), ("band", location.band_step)):
+            if step:
+                distance = code.binary("mul", self._frame.load(coordinate), self.number(step * size))
+                pointer = code.offset(pointer, distance)
+        return pointer
+
     def scratch(self, byte_count: int) -> Value:
-        self.workshop.scratch_bytes = max(self.workshop.scratch_bytes, byte_count)
-        return self.code.offset(self.pointer(SCRATCH), self._thread, byte_count)
+        self.context.scratch_bytes = max(self.context.scratch_bytes, byte_count)
+        return self.code.offset(self.pointer(SCRATCH), self._frame.load("thread_offset"))
 
     def prepare_for(self, roots: Iterable[Expr]) -> None:
+        """Ask for every pointer that these flattened expressions will need."""
         for root in roots:
-            for storage in buffers_read(root) + [STATUS] * bool(root.uses & USES_CHECK):
+            for storage in buffers_read(root):
                 self.pointer(storage)
+            if root.uses & USES_CHECK:
+                self.pointer(STATUS)
 
     def _argument(self, argument: Argument, kind: Type) -> Value:
-        self.arguments.append(argument)
-        return self.code.load_fixed(kind, self._table, 8 * (len(self.arguments) - 1))
+        self._arguments.append(argument)
+        return self.code.load_fixed(kind, self._table, 8 * (len(self._arguments) - 1))
 
-    def finish(self, name: str, total: int) -> Task:
-        module = self.workshop.module
-        return Task(
-            module.define(f"{name}{len(module)}", self.code), tuple(self.arguments), range(total), total
-        )
-
-
-_FLOATS = {DType.FLOAT16: F16, DType.FLOAT32: F32, DType.FLOAT64: F64}
-
-
-def stored_type(dtype: DType) -> Type:
-    return _FLOATS.get(dtype) or integer(8 * dtype.size)
-
-
-def register_type(dtype: DType) -> Type:
-    return I1 if dtype is DType.BOOL else stored_type(dtype)
+    def finish(self, name: str, total: int, rows_per_item: int = 1, first_row: int = 0) -> Task:
+        module = self.context.module
+        defined = module.define(f"{name}{len(module)}", self.code)
+        return Task(defined, tuple(self._arguments), range(total), total, rows_per_item, first_row)

@@ -34,6 +34,19 @@ def is_inside(indices: Indices, shape: Shape) -> Expr:
     return inside
 
 
+def where_test_changes(test: Expr) -> tuple[Expr, int] | None:
+    """For an int32 comparison, clamp or absolute value of one axis: the axis, and where it flips."""
+    difference = test.args[0] if test.op is Op.ABSOLUTE else test.args[0] - test.args[1]
+    terms, offset = linear_form(difference)
+    if len(terms) != 1:
+        return None
+    ((index, factor),) = terms.items()
+    if test.op is Op.LESS_EQUAL:  # so that every test is factor * index + offset < 0
+        offset -= 1
+    change = -(offset // factor) if factor > 0 else offset // -factor + 1
+    return (index, change) if index.op is Op.AXIS and 0 < change <= index.bounds[1] else None
+
+
 def load_padded(buffer: Buffer, indices: Indices, fill: Operand) -> Expr:
     """An element, or `fill` wherever an index is out of range. Passes recognise this form."""
     return select(is_inside(indices, buffer.shape), load(buffer, indices), fill)

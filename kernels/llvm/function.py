@@ -7,8 +7,8 @@ generation, so the builder itself reuses an equal instruction wherever that one 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -132,6 +132,21 @@ class Function:
         if total is None:
             return known
         return self.binary("add", total, known) if known else total
+
+    def minimum(self, left: Index, right: Index) -> Index:
+        if isinstance(left, int) and isinstance(right, int):
+            return min(left, right)
+        return self.generic("smin", as_value(left), as_value(right))
+
+    def maximum(self, left: Index, right: Index) -> Index:
+        if isinstance(left, int) and isinstance(right, int):
+            return max(left, right)
+        return self.generic("smax", as_value(left), as_value(right))
+
+    def ceil_divide(self, dividend: Index, divisor: int) -> Index:
+        """For a dividend that is not negative."""
+        raised = self.linear(divisor - 1, (dividend, 1))
+        return raised // divisor if isinstance(raised, int) else self.binary("udiv", raised, divisor)
 
     def split(self, index: Index, size: int, count: int) -> tuple[Index, Index]:
         """divmod(index, size), for an index below size * count."""
@@ -269,7 +284,7 @@ class Function:
         yield
         self._known = outer
 
-    def give(self, value: Value | None = None) -> None:
+    def ret(self, value: Value | None = None) -> None:
         """Return from the function."""
         self._lines.append(f"ret {value or 'void'}")
         self._begin(self._name("unreached"))
@@ -326,8 +341,45 @@ class Function:
     @contextmanager
     def each(self, start: Index, stop: Index) -> Iterator[Index]:
         """Like `loop`, for a range that may be empty."""
-        with self.when(self.compare("slt", as_value(start), as_value(stop))), self.loop(start, stop) as loop:
-            yield loop.index
+        with ExitStack() as stack:
+            if not (isinstance(start, int) and isinstance(stop, int) and start < stop):
+                stack.enter_context(self.when(self.compare("slt", as_value(start), as_value(stop))))
+            yield stack.enter_context(self.loop(start, stop)).index
+
+    @contextmanager
+    def chunks(self, start: Index, stop: Index, length: Index) -> Iterator[tuple[Index, Index]]:
+        """Run the body for each (start, stop) of at most `length` that covers a range, which is not empty."""
+        if isinstance(length, int):
+            count = self.ceil_divide(self.linear(stop, (start, -1)), length)
+        else:
+            count = self.binary(
+                "udiv", as_value(self.linear(-1, (stop, 1), (start, -1), (length, 1))), length
+            )
+        with self.loop(0, count) as loop:
+            first = self.linear(start, (self.binary("mul", as_value(loop.index), as_value(length)), 1))
+            yield first, self.minimum(self.linear(first, (length, 1)), stop)
+
+    def choose(
+        self, condition: Value, if_true: Callable[[], list[Value]], if_false: Callable[[], list[Value]]
+    ) -> list[Value]:
+        """The values of whichever branch runs. Each function emits its branch."""
+        labels, after = (self._name("then"), self._name("else")), self._name("after")
+        self._branch(condition, *labels)
+        arrivals = []
+        for label, emit in zip(labels, (if_true, if_false), strict=True):
+            self._begin(label)
+            with self._scope():
+                arrivals.append([(value, self._block) for value in emit()])
+            self._lines.append(f"br label %{after}")
+        self._begin(after)
+        return [self._merge(*pair) for pair in zip(*arrivals, strict=True)]
+
+    def _merge(self, *arrivals: tuple[Value, str]) -> Value:
+        kind, sources = (
+            arrivals[0][0].type,
+            ", ".join(f"[{value.text}, %{block}]" for value, block in arrivals),
+        )
+        return self._effect(kind, f"phi {kind.text} {sources}")
 
 
 def as_value(index: Index) -> Value:

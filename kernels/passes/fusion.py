@@ -15,6 +15,7 @@ from litekiln.kernels.ir.operations import COMPARISONS, Op
 from litekiln.kernels.ir.primitives import Contract, Map, Primitive, Reduce, Scatter, View
 from litekiln.kernels.ir.traversal import at_indices, loads, substitute, walk
 from litekiln.kernels.passes.cleanup import count_divisions, has_check, redirect_loads
+from litekiln.kernels.passes.regions import reads_of
 
 # These bound compile time, and keep fusion linear in the size of the graph.
 LARGEST_EXPRESSION = 300
@@ -25,11 +26,7 @@ def _size(primitive: Primitive) -> int:
     return len(walk(*primitive.expressions))
 
 
-def _reads_of(reader: Primitive, buffer: Buffer) -> list[Expr]:
-    return [part for part in loads(*reader.expressions) if part.detail is buffer]
-
-
-def _is_in_step(read: Expr, reader: Map) -> bool:
+def is_in_step(read: Expr, reader: Map) -> bool:
     """Whether the reader takes each element at the position where it writes its own."""
     shape = reader.output.shape
     if read.detail.size != reader.output.size:
@@ -67,17 +64,17 @@ def _visits(reader: Primitive, read: Expr) -> int:
 def _is_elementwise_fit(producer: Map, readers: list[Primitive]) -> bool:
     if _is_plain_read(producer):
         return True
-    reads = _reads_of(readers[0], producer.output)
+    reads = reads_of(readers[0], producer.output)
     if len(readers) > 1 or len(reads) > 1 or not isinstance(readers[0], Map):
         return False
     is_light = len(loads(producer.value)) <= 4 and not count_divisions(producer.value)
-    return is_light and _is_in_step(reads[0], readers[0])
+    return is_light and is_in_step(reads[0], readers[0])
 
 
 def _is_any_fit(producer: Map, readers: list[Primitive]) -> bool:
     if _is_plain_read(producer):
         return True
-    reader, reads = readers[0], _reads_of(readers[0], producer.output)
+    reader, reads = readers[0], reads_of(readers[0], producer.output)
     if len(readers) > 1 or len(reads) > 1:
         return False
     (read,) = reads
@@ -91,7 +88,7 @@ def _is_any_fit(producer: Map, readers: list[Primitive]) -> bool:
             and _visits(reader, read) <= producer.output.size
         )
     if producer.transposition() and any(part.detail.rank == 0 for part in loads(*read.args)):
-        return False  # it lets each round of a loop read one run
+        return False  # a loop reads this at its counter, and each round then reads one run of memory
     if _tests_indices(producer.value) and not (isinstance(reader, Map) and is_direct):
         return False
     if len(loads(producer.value)) > 1 and not _follows_rows(read, reader):
@@ -143,7 +140,7 @@ def _can_inline(producer: Map, readers: list[Primitive]) -> bool:
     room = LARGEST_EXPRESSION - _size(producer)
     return not (rounds_on_store or has_check(producer)) and all(
         producer.output not in reader.whole_reads
-        and _reads_of(reader, producer.output)
+        and reads_of(reader, producer.output)
         and _size(reader) <= room
         for reader in readers
     )
@@ -188,8 +185,8 @@ def fuse_epilogues(primitives: list[Primitive], kept: set[Buffer]) -> list[Primi
 
 def _as_epilogue(producer: Contract | Reduce, reader: Map) -> list[Primitive]:
     """What takes the reader's place, or nothing if the two cannot fuse."""
-    reads, shape = _reads_of(reader, producer.output), producer.output.shape
-    if len(reads) > 1 or not _is_in_step(reads[0], reader) or producer.output.dtype is DType.FLOAT16:
+    reads, shape = reads_of(reader, producer.output), producer.output.shape
+    if len(reads) > 1 or not is_in_step(reads[0], reader) or producer.output.dtype is DType.FLOAT16:
         return []
     indices = reshape_indices(axes(shape), shape, reader.output.shape)
     if (

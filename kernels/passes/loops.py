@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+import bisect
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from litekiln.kernels.ir.buffer import Buffer
@@ -74,6 +75,29 @@ class Repeat(Primitive):
     @property
     def writes(self) -> list[Buffer]:
         return [self.counter]
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A Repeat together with the steps that it goes back over."""
+
+    counter: Buffer
+    count: int
+    body: list[Primitive | Loop]
+
+
+def nest_loops(steps: Sequence[Primitive]) -> list[Primitive | Loop]:
+    nested: list[Primitive | Loop] = []
+    starts: list[int] = []  # the position of the first step of each
+    for position, step in enumerate(steps):
+        if isinstance(step, Repeat):
+            first = bisect.bisect_left(starts, position - step.length)
+            nested[first:] = [Loop(step.counter, step.count, nested[first:])]
+            starts[first:] = [position - step.length]
+        else:
+            nested.append(step)
+            starts.append(position)
+    return nested
 
 
 def copy(source: Buffer, target: Buffer, origin: tuple[int, ...] = ()) -> Map:

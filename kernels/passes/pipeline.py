@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from litekiln.kernels.backend import TRACE
+from litekiln.kernels.cancellation import check_cancelled
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.primitives import Computation, Primitive
+from litekiln.kernels.ir.printing import Printer
+from litekiln.kernels.ir.verify import verify
 from litekiln.kernels.passes.cleanup import drop_unused, see_through_views
 from litekiln.kernels.passes.fusion import fuse_epilogues, inline_elementwise, inline_maps
 from litekiln.kernels.passes.loops import open_scans
@@ -21,26 +24,27 @@ SIMPLIFY: tuple[Pass, ...] = (open_scans, see_through_views, absorb_padding, unr
 # Elementwise work goes to the producer, where it is free, before other maps can draw it away.
 FUSE: tuple[Pass, ...] = (inline_elementwise, fuse_epilogues, see_through_views, inline_maps, fuse_epilogues)
 
+VERIFIES = False  # the tests turn this on
 _logger = logging.getLogger("litekiln.passes")
 
 
-def run_passes(computation: Computation, passes: Iterable[Pass]) -> Computation:
+def run_passes(
+    computation: Computation, passes: Iterable[Pass], printer: Printer | None = None
+) -> Computation:
+    printer = printer or Printer()
     kept = {*computation.outputs, *(value for _, value in computation.updates)}
-    primitives = list(computation.primitives)
+    _inspect(computation, "lowering", printer)
     for apply in passes:
-        primitives = drop_unused(apply(primitives, kept), kept)
-        if _logger.isEnabledFor(TRACE):
-            _logger.log(TRACE, "after %s:\n%s", getattr(apply, "__name__", apply), listing(primitives))
-    return replace(computation, primitives=tuple(primitives))
+        check_cancelled()
+        primitives = tuple(drop_unused(apply(list(computation.primitives), kept), kept))
+        if primitives != computation.primitives:
+            computation = replace(computation, primitives=primitives)
+            _inspect(computation, getattr(apply, "func", apply).__name__, printer)
+    return computation
 
 
-def listing(primitives: Iterable[Primitive]) -> str:
-    names: dict[Buffer, str] = {}
-
-    def named(buffers: list[Buffer]) -> str:
-        return ", ".join(names.setdefault(buffer, f"%{len(names)}") + f" {buffer}" for buffer in buffers)
-
-    return "\n".join(
-        f"  {named(step.writes)} = {type(step).__name__}({named(step.reads)}) from nodes {list(step.origin)}"
-        for step in primitives
-    )
+def _inspect(computation: Computation, stage: str, printer: Printer) -> None:
+    if _logger.isEnabledFor(TRACE):
+        _logger.log(TRACE, "after %s:\n%s", stage, printer.listing(computation.primitives))
+    if VERIFIES:
+        verify(computation, stage)

@@ -11,6 +11,7 @@ from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import constant
 from litekiln.kernels.ir.primitives import Computation, Map, Primitive, Scatter, View
 from litekiln.kernels.passes.loops import Enter, Leave, Repeat, copy
+from litekiln.kernels.passes.slices import Concatenate, Part, Slice
 
 Lifetime = tuple[int, int]  # the first and the last step that use a buffer
 
@@ -22,19 +23,25 @@ class Plan:
     steps: list[Primitive] = field(default_factory=list)
     views: dict[Buffer, Buffer] = field(default_factory=dict)  # each view, and the buffer that it shows
     tensors: dict[Buffer, int] = field(default_factory=dict)  # positions among the caller's tensors
+    parts: dict[Buffer, Part] = field(default_factory=dict)  # the homes that lie inside another buffer
 
     def home(self, buffer: Buffer) -> Buffer:
         return self.views.get(buffer, buffer)
 
+    def owner(self, buffer: Buffer) -> Buffer:
+        """The outermost buffer, which is the one that memory is set aside for."""
+        home = self.home(buffer)
+        return self.owner(self.parts[home].whole) if home in self.parts else home
+
     def is_private(self, buffer: Buffer) -> bool:
         """Whether its memory is in the arena."""
-        return not buffer.is_constant and self.home(buffer) not in self.tensors
+        return not buffer.is_constant and self.owner(buffer) not in self.tensors
 
     def lifetimes(self) -> dict[Buffer, Lifetime]:
-        """Of each home in the arena."""
+        """Of each owner in the arena."""
         spans: dict[Buffer, Lifetime] = {}
         for position, step in enumerate(self.steps):
-            for home in map(self.home, filter(self.is_private, step.reads + step.writes)):
+            for home in map(self.owner, filter(self.is_private, step.reads + step.writes)):
                 spans[home] = spans.get(home, (position,))[0], position
             if isinstance(step, Repeat):
                 self._hold_through_loop(spans, position - step.length, position)
@@ -43,8 +50,8 @@ class Plan:
     def _hold_through_loop(self, spans: dict[Buffer, Lifetime], start: int, end: int) -> None:
         """What the loop reads from before it, or fills bit by bit, must last through every round."""
         for step in self.steps[start:end]:
-            filled = step.writes if getattr(step, "initial", step) is None else []
-            for home in map(self.home, filter(self.is_private, step.reads + step.writes)):
+            filled = step.writes if isinstance(step, Scatter) else []
+            for home in map(self.owner, filter(self.is_private, step.reads + step.writes)):
                 if spans[home][0] < start or home in filled:
                     spans[home] = min(spans[home][0], start), end
 
@@ -57,6 +64,10 @@ def make_plan(computation: Computation) -> Plan:
     for primitive in computation.primitives:
         if isinstance(primitive, View):
             plan.views[primitive.output] = plan.home(primitive.source)
+        elif isinstance(primitive, Slice):
+            plan.parts[primitive.output] = Part(primitive.source, primitive.axis, primitive.start)
+        elif isinstance(primitive, Concatenate):
+            _place_parts(plan, primitive)
         elif isinstance(primitive, Enter):
             plan.steps += primitive.steps()
             loop_starts.append(len(plan.steps))
@@ -70,6 +81,13 @@ def make_plan(computation: Computation) -> Plan:
     _bind_outputs(plan, computation)
     _store_updates(plan, computation)
     return plan
+
+
+def _place_parts(plan: Plan, concatenation: Concatenate) -> None:
+    start = 0
+    for part in concatenation.parts:
+        plan.parts[plan.home(part)] = Part(concatenation.output, concatenation.axis, start)
+        start += part.shape[concatenation.axis]
 
 
 def _bind_outputs(plan: Plan, computation: Computation) -> None:
@@ -96,7 +114,8 @@ def _store_updates(plan: Plan, computation: Computation) -> None:
             plan.steps.append(copy(value, Buffer(value.shape, value.dtype)))
             value = plan.steps[-1].writes[0]
         plan.views[alias := Buffer(value.shape, target.dtype)] = target
-        stores += [copy(value, alias)] if value.size else []
+        if value.size:
+            stores.append(copy(value, alias))
     plan.steps += stores
 
 

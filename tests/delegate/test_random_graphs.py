@@ -27,7 +27,7 @@ def test_random_graphs_match_the_reference(backend):
         sample = random_sample(source)
         assume(sample.graph.operators)
         note(str(sample))
-        with guarded_programs() if is_guarded else contextlib.nullcontext():
+        with guarded_programs(sample.has_small_caches) if is_guarded else contextlib.nullcontext():
             sample.check(backend)
 
     check()

@@ -1,10 +1,17 @@
 """Builds computations, and compares CpuAcc with the NumPy evaluator."""
 
+import contextlib
+import ctypes
+import platform
+
 import numpy as np
 
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cache import Cache
 from litekiln.kernels.cpu.backend import CpuBackend
+from litekiln.kernels.cpu.compiler import schedule
+from litekiln.kernels.cpu.planning.schedule import nodes_in
+from litekiln.kernels.cpu.targets.catalogue import TARGETS, runnable_targets
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
 from litekiln.kernels.ir.expression import load
@@ -42,11 +49,12 @@ class Sketch(Builder):
         first = sources[0]
         return self.map(first.shape, first.dtype, lambda at: function(*(load(one, at) for one in sources)))
 
-    def convolution(self, source, channels=None, size=1, border=0):
+    def convolution(self, source, channels=None, size=1, border=0, stride=1):
         """Depthwise without `channels`. Integers are scaled to fill their range."""
         batch, height, width, depth = source.shape
         weights = self.weights((channels or depth, size, size, depth if channels else 1), source.dtype)
-        shape = (batch, *(extent + 2 * border - size + 1 for extent in (height, width)), channels or depth)
+        sides = [(extent + 2 * border - size) // stride + 1 for extent in (height, width)]
+        shape = (batch, *sides, channels or depth)
 
         def epilogue(total, _):
             if source.dtype.is_float:
@@ -54,9 +62,8 @@ class Sketch(Builder):
             multiplier = 0.007 / (weights.size / shape[3]) ** 0.5
             return requantize(total, Requantization.of(multiplier, limits=source.dtype.limits))
 
-        return self.contract(
-            shape, source.dtype, source, weights, epilogue, window=Window(before=(border, border))
-        )
+        window = Window(stride=(stride, stride), before=(border, border))
+        return self.contract(shape, source.dtype, source, weights, epilogue, window=window)
 
     def finish(self, outputs, updates=()):
         self.computation = Computation(tuple(self.values), tuple(outputs), tuple(self.primitives), updates)
@@ -64,6 +71,13 @@ class Sketch(Builder):
 
     def compile(self, target=None):
         return CpuBackend(target, Cache(None)).compile(self.computation)
+
+    def schedule(self, target=None):
+        return schedule(self.computation, TARGETS[target or runnable_targets()[0]])
+
+    def nodes(self, kind, target=None):
+        """The schedule's nodes of one kind."""
+        return [node for node in nodes_in(self.schedule(target).root) if isinstance(node, kind)]
 
     def outputs(self, program, threads=1):
         results = [np.zeros(buffer.shape, buffer.dtype.numpy) for buffer in self.computation.outputs]
@@ -83,3 +97,18 @@ class Sketch(Builder):
 def assert_all_equal(actual, expected):
     for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         np.testing.assert_array_equal(got, wanted, f"output {position}")
+
+
+@contextlib.contextmanager
+def denormals_as_zero():
+    """Puts this thread, and so NumPy, in the mode that kernels run in."""
+    position, bits = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}[platform.machine()]  # in `fenv_t`
+    libm, before, flushing = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)(), (ctypes.c_uint32 * 8)()
+    libm.fegetenv(before)
+    libm.fegetenv(flushing)
+    flushing[position] |= bits
+    libm.fesetenv(flushing)
+    try:
+        yield
+    finally:
+        libm.fesetenv(before)

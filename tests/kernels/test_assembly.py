@@ -47,7 +47,7 @@ def test_a_pointwise_loop_multiplies_in_registers(name, is_float):
 def test_code_that_a_cortex_a53_may_run_avoids_erratum_835769(processor, expected):
     code = Function(I64, [POINTER, I64, I64])
     pointer, left, right = code.parameters
-    code.give(code.binary("add", code.load(I64, pointer), code.binary("mul", left, right)))
+    code.ret(code.binary("add", code.load(I64, pointer), code.binary("mul", left, right)))
     module = Module()
     module.define("multiply_add", code)
     lines = compile_assembly(module, processor).splitlines()

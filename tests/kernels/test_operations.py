@@ -24,7 +24,7 @@ from litekiln.kernels.ir.expression import (
 from litekiln.kernels.ir.operations import COMPARISONS, Op
 from litekiln.kernels.ir.requantize import Requantization, Rounding, requantize
 from litekiln.kernels.ir.traversal import walk
-from tests.kernels.support import Sketch
+from tests.kernels.support import Sketch, denormals_as_zero
 from tests.opencl.operands import assert_same_bits, edges, operand_pairs
 
 FLOAT64 = DType.FLOAT64
@@ -47,6 +47,10 @@ def expressions(a, b):
     return found + ([apply(Op.MULTIPLY_HIGH, a, b), apply(Op.LEADING_ZEROS, a)] if a.dtype is INT32 else [])
 
 
+def bits_of(array):
+    return array.view(f"u{array.itemsize}")
+
+
 def operands(sketch, dtype):
     """An odd count leaves a remainder at every vector width."""
     sources = [sketch.given(values[: (len(values) - 1) | 1]) for values in operand_pairs(dtype, 200)]
@@ -66,8 +70,13 @@ def test_every_operation_gives_the_defined_bits(target, dtype):
     values = expressions(*pair)
     sketch.finish([sketch.map(shape, value.dtype, lambda _, value=value: value) for value in values])
     actual = sketch.outputs(sketch.compile(target))
-    for value, got, wanted in zip(values, actual, sketch.expected(), strict=True):
-        assert_same_bits(got, wanted, repr(value))
+    with denormals_as_zero():
+        flushed = sketch.expected()
+    for value, got, exact, wanted in zip(values, actual, sketch.expected(), flushed, strict=True):
+        if wanted.dtype.kind == "f":  # NumPy only selects the extrema, so those are still denormal
+            wanted = np.where(np.abs(wanted) < np.finfo(wanted.dtype).tiny, np.copysign(0, wanted), wanted)
+        # An operation that is not an instruction, here or in NumPy, may still see a denormal.
+        assert_same_bits(got, np.where(bits_of(got) == bits_of(exact), exact, wanted), repr(value))
 
 
 @every_target

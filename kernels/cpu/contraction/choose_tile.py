@@ -2,84 +2,74 @@
 
 from __future__ import annotations
 
-import math
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
-from litekiln.kernels.cpu.contraction.convolution import Convolution
+from litekiln.graph.integers import pieces, round_up
+from litekiln.kernels.cpu.targets.microkernels import Microkernel, Tile
 
-_DOT_LATENCY = 4
 _MOST_PLANES = 12
 _MOST_PIXELS = 24
+_TYPICAL_WIDTH = 120  # pixels; nearly every tile divides it
+# Finishing a tile, fitted to the timings of pointwise int8 layers on a Zen 5.
+_CYCLES_PER_SUM = 0.5
+_CYCLES_PER_STORE = 0.7
+_CYCLES_PER_TILE = 12
+# These two only settle near ties.
+_CODE_PENALTY = 0.0006  # for each sum in the code, which costs compile time and instruction cache
+_RAGGED_PENALTY = 1.05  # for a thin tile whose pixels do not fill its vectors
 
 
 @dataclass(frozen=True)
-class Tile:
-    pixels: int
+class RowOfTiles:
+    """The work that a tile is chosen for."""
+
+    microkernel: Microkernel
     planes: int
+    unit_count: int
+    width: int
+    pixel_bytes: int  # between the inputs of neighbouring outputs
+    pixels_per_store: int = 1  # narrow pixels are packed together, whether they all exist or not
+    pixels_per_vector: int = 1
 
 
-def pieces(extent: int, size: int) -> list[tuple[int, int]]:
-    """(size, how many) of the whole pieces and of the remainder."""
-    whole, rest = divmod(extent, size)
-    return [(length, count) for length, count in ((size, whole), (rest, 1)) if length and count]
+def choose_panel(microkernel: Microkernel, planes: int, unit_count: int) -> int:
+    """How many planes of weights lie together: those of the best tile for a typical image."""
+    size, lanes = microkernel.dot.inputs.size, microkernel.target.lanes
+    row = RowOfTiles(microkernel, planes, unit_count, _TYPICAL_WIDTH, lanes * size, 4 // size)
+    return choose_tile(row, panel=1).planes
 
 
-def choose_tile(convolution: Convolution, planes: range, width: int, units: int) -> Tile:
-    depth, registers = len(planes) // convolution.contract.groups, convolution.target.registers
-    if convolution.is_thin(planes) and not convolution.target.is_neon:
-        registers -= registers // 4 + 2  # a step holds several vectors of weights
-    candidates = [
-        Tile(pixels, count)
-        for count in range(1, min(depth, _MOST_PLANES) + 1)
-        for pixels in range(1, min(width, _MOST_PIXELS) + 1)
-        if registers_for(convolution, Tile(pixels, count)) <= registers
+@lru_cache(maxsize=256)
+def choose_tile(row: RowOfTiles, panel: int) -> Tile:
+    """A tile has whole panels."""
+    most = min(row.planes, _MOST_PLANES)
+    return min(_fitting(row, range(panel, most + 1, panel)), key=lambda tile: _row_cost(row, tile))
+
+
+def _fitting(row: RowOfTiles, plane_counts: Iterable[int]) -> list[Tile]:
+    tiles = [
+        Tile(pixels, planes)
+        for planes in plane_counts
+        for pixels in range(1, min(row.width, _MOST_PIXELS) + 1)
     ]
-    together = 1 << max(convolution.lanes // convolution.channels_in(planes), 1).bit_length() - 1
-
-    def cost(tile: Tile) -> float:
-        return _cost(convolution, tile, width, depth, units) * (1.05 if tile.pixels % together else 1)
-
-    return min(candidates, key=cost)
+    registers = row.microkernel.target.registers
+    return [tile for tile in tiles if row.microkernel.registers(tile, row.pixel_bytes) <= registers]
 
 
-def registers_for(convolution: Convolution, tile: Tile, span: int = 1) -> int:
-    target, dot = convolution.target, convolution.dot
-    sums = tile.pixels * tile.planes
-    if convolution.has_matrices and tile.pixels > 1:
-        pairs = -(-tile.pixels // 2)
-        return 2 * pairs * tile.planes + pairs + 6
-    if target.is_neon:  # the inputs stay in registers, and are multiplied lane by lane
-        weights = -(-tile.planes * dot.depth * dot.weights.size // 4)
-        unit_bytes = 2 if dot.adds_in_words else dot.depth * dot.inputs.size
-        alignments = unit_bytes // math.gcd(unit_bytes, convolution.pixel_bytes)
-        inputs = min(-(-tile.pixels * convolution.pixel_bytes // 16) * alignments, tile.pixels)
-        return sums + weights + inputs + (tile.planes + 3 if dot.adds_in_words else 1)
-    is_two_instructions = not (dot.accumulates or (dot.inputs.is_float and target.has_fused_multiply_add))
-    return sums + (tile.planes * span if tile.pixels > 1 else 1) + 1 + is_two_instructions
+def _row_cost(row: RowOfTiles, tile: Tile) -> float:
+    cycles, sums_in_code = 0.0, 0
+    shapes = itertools.product(pieces(row.width, tile.pixels), pieces(row.planes, tile.planes))
+    for (pixels, across), (planes, deep) in shapes:
+        cycles += across * deep * _tile_cycles(row, Tile(pixels, planes))
+        sums_in_code += pixels * planes
+    ragged = _RAGGED_PENALTY if tile.pixels % row.pixels_per_vector else 1
+    return cycles * (1 + _CODE_PENALTY * sums_in_code) * ragged
 
 
-def _cost(convolution: Convolution, tile: Tile, width: int, planes: int, units: int) -> float:
-    shapes = [
-        (Tile(pixels, count), across * deep)
-        for pixels, across in pieces(width, tile.pixels)
-        for count, deep in pieces(planes, tile.planes)
-    ]
-    cycles = sum(_cycles(convolution, shape, units) * count for shape, count in shapes)
-    # Code costs compile time and instruction cache, which settles near ties.
-    return cycles * (1 + 0.0006 * sum(shape.pixels * shape.planes for shape, _ in shapes))
-
-
-def _cycles(convolution: Convolution, tile: Tile, units: int) -> float:
-    sums, output = tile.pixels * tile.planes, convolution.contract.output
-    loads = tile.planes + tile.pixels / (4 if convolution.target.is_neon else 1) + 1
-    step = max(sums / 2, loads / 2, _DOT_LATENCY) + 0.06 * loads + 0.2
-    if convolution.dot.adds_in_words:
-        step += 1.5 * max(tile.planes, _DOT_LATENCY) * tile.pixels + tile.pixels
-    elif convolution.has_matrices and tile.pixels > 1:
-        step = -(-tile.pixels // 2) * (tile.planes + 0.5) / 2 + 0.06 * loads + 0.2
-    together = 4 // min(output.dtype.size, 4)
-    if convolution.workshop.memory.is_blocked(output):
-        stores = tile.planes * -(-tile.pixels // together) * together
-    else:
-        stores = sums
-    return units * step + 0.5 * sums + 0.7 * stores + 12
+def _tile_cycles(row: RowOfTiles, tile: Tile) -> float:
+    stores = tile.planes * round_up(tile.pixels, row.pixels_per_store)
+    finishing = _CYCLES_PER_SUM * tile.sum_count + _CYCLES_PER_STORE * stores + _CYCLES_PER_TILE
+    return row.unit_count * row.microkernel.cycles(tile) + finishing

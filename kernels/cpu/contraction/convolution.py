@@ -1,4 +1,4 @@
-"""What the dense and the depthwise schedules share: the input's geometry, and finishing a tile."""
+"""What the kernels of a Contract share: the input's geometry, and finishing a tile."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import Array
 from litekiln.kernels.cpu.contraction.epilogue import Epilogue
-from litekiln.kernels.cpu.kernel import Kernel, Workshop
+from litekiln.kernels.cpu.kernel import Kernel, KernelContext
 from litekiln.kernels.cpu.planning.operands import PackedContract, dot_for
 from litekiln.kernels.cpu.vectors.evaluator import Point, Position, Vectors
 from litekiln.kernels.cpu.vectors.stores import Store
@@ -21,10 +22,10 @@ from litekiln.kernels.ir.traversal import substitute
 from litekiln.kernels.llvm.function import Index
 from litekiln.kernels.llvm.values import Value
 
-_MANY_PIXELS = 96
+_MANY_PIXELS = 96  # enough to keep several threads busy for each pass over the weights
 
 
-class Variant(NamedTuple):
+class TileKind(NamedTuple):
     """Tiles of channels that agree in these share a kernel."""
 
     form: Form
@@ -52,15 +53,20 @@ class Sum(NamedTuple):
 
 
 class Convolution:
-    def __init__(self, workshop: Workshop, contract: Contract) -> None:
-        self.workshop, self.contract, self.target = workshop, contract, workshop.target
-        self.dot, self.lanes = dot_for(contract, workshop.target), workshop.target.lanes
-        self.source = workshop.memory.image_layout(contract.input)
+    """A Contract together with where its operands lie. If it `is_banded`, its tasks' items must be rows."""
+
+    def __init__(self, context: KernelContext, contract: Contract, is_banded: bool) -> None:
+        self.context, self.contract, self.is_banded = context, contract, is_banded
+        self.target, self.memory, self.lanes = context.target, context.memory, context.target.lanes
+        self.dot, self.groups = dot_for(contract, context.target), contract.groups
+        self.source = context.memory.image_layout(contract.input)
         self.batch, self.height, self.width, self.channels = contract.output.shape
-        self.plane_count = -(-self.channels // self.lanes)
+        self.plane_count = ceil_divide(self.channels, self.lanes)
         self.axes = (*axes(contract.output.shape[:3]), axis(3, self.plane_count), axis(4, self.lanes))
         self.weights = None if isinstance(contract, PackedContract) else _weight_matrix(contract)
-        self.epilogue = Epilogue(contract, self.weights, workshop.target)
+        self.epilogue = Epilogue(contract, self.weights, context.target)
+        if self.weights is not None and self.epilogue.is_constant.any():  # their rounds can then be skipped
+            self.weights[self.epilogue.is_constant] = 0
         self._roots: dict[Form, tuple[Expr, Expr]] = {}
 
     @property
@@ -85,59 +91,55 @@ class Convolution:
 
     @property
     def has_small_weights(self) -> bool:
-        """If so, the loop over pixels encloses the one over output channels."""
+        """Whether the weights take less memory than the activations, and so are better kept in the cache."""
         activations = self.contract.input.byte_count + self.contract.output.byte_count
         return self.contract.weights.size * self.dot.weights.size < activations
 
     @property
     def shares_pixels(self) -> bool:
         """Whether threads share out rows rather than channels. Each then keeps its own activations."""
-        return self.batch * self.height * self.width >= _MANY_PIXELS or self.plane_count < 4
+        has_many_pixels = self.batch * self.height * self.width >= _MANY_PIXELS
+        return self.is_banded or has_many_pixels or self.plane_count < 4
 
     @property
     def pixels_per_vector(self) -> int:
         return max(self.lanes // self.channels, 1)
 
     @property
-    def has_matrices(self) -> bool:
-        return self.target.multiplies_matrices and self.dot is self.target.byte_dot
+    def has_batched_weights(self) -> bool:
+        return self.contract.weights.shape[0] > 1
 
     def channels_in(self, planes: range) -> int:
         return min(self.channels - planes.start * self.lanes, len(planes) * self.lanes)
 
-    def is_thin(self, planes: range) -> bool:
-        return self.target.is_thin(self.channels_in(planes))
-
     def roots(self, form: Form) -> tuple[Expr, Expr]:
         """The output's address and value, flattened, with the channel as a plane and a lane."""
         if form not in self._roots:
-            memory, output = self.workshop.memory, self.contract.output
+            memory, output = self.memory, self.contract.output
             indices, (*_, plane, lane) = axes(output.shape), self.axes
             split = {} if indices[3].is_constant else {indices[3]: plane * self.lanes + lane}
-            address, value = (
-                memory.layout(output).position(indices),
-                memory.flattened(self.epilogue.expression(form)),
-            )
+            address = memory.layout(output).position(indices)
+            value = memory.flattened(self.epilogue.expression(form))
             self._roots[form] = substitute(address, split), substitute(value, split)
         return self._roots[form]
 
-    def variants(self, tiles: Sequence[range], is_epilogue_negligible: bool) -> tuple[list[Variant], Buffer]:
-        """Of each tile of planes; and what each channel's sum starts from."""
-        memory = self.workshop.memory
+    def tile_kinds(
+        self, tiles: Sequence[range], is_epilogue_negligible: bool
+    ) -> tuple[list[TileKind], Buffer]:
+        """The kind of each tile of planes, and what each channel's sum starts from."""
         spans = [slice(tile.start * self.lanes, tile.stop * self.lanes) for tile in tiles]
-        forms, variants = self.epilogue.forms(spans, is_epilogue_negligible), []
+        forms, kinds = self.epilogue.forms(spans, is_epilogue_negligible), []
         for tile, span, form in zip(tiles, spans, forms, strict=True):
             spare = max(span.stop - self.channels, 0)
-            if (
-                spare
-                and memory.is_blocked(self.contract.output)
-                and memory.tolerates_spare_lanes(self.roots(form)[1])
-            ):
+            if spare and self._may_write_spare_lanes(form):
                 spare = 0
-            variants.append(Variant(form, len(tile), self.lanes - spare))
-        return variants, Buffer.constant(
-            np.pad(self.epilogue.start(spans, forms), (0, -self.channels % self.lanes))
-        )
+            kinds.append(TileKind(form, len(tile), self.lanes - spare))
+        start = np.pad(self.epilogue.start(spans, forms), (0, -self.channels % self.lanes))
+        return kinds, Buffer.constant(start)
+
+    def _may_write_spare_lanes(self, form: Form) -> bool:
+        _, value = self.roots(form)
+        return self.memory.is_blocked(self.contract.output) and self.memory.tolerates_spare_lanes(value)
 
 
 def _weight_matrix(contract: Contract) -> Array:
@@ -148,28 +150,13 @@ def _weight_matrix(contract: Contract) -> Array:
     return np.asarray(matrix.astype(np.int16) - np.int16(contract.weight_zero))
 
 
-def split_weights(weights: Array, convolution: Convolution) -> Array:
-    """[parts, ...] that add up to the weights.
-
-    uint8 weights less their zero point need 9 bits. What does not fit is nearly all zeros, and runs as
-    a few more steps.
-    """
-    dtype, least, parts = convolution.dot.weights, -127 if convolution.dot.adds_in_words else -128, []
-    while dtype.size == 1 and weights.size and (weights.min() < least or weights.max() > 127):
-        parts.append(weights.clip(least, 127))
-        weights = weights - parts[-1]
-    return np.stack([*parts, weights]).astype(dtype.numpy)
-
-
 class Finisher:
-    """Emits a variant's epilogue. Make it before the kernel's loops."""
+    """Emits the epilogue of one kind of tile. Make it before the kernel's loops."""
 
-    def __init__(self, convolution: Convolution, kernel: Kernel, variant: Variant) -> None:
-        self._convolution, self._variant = convolution, variant
-        storage, (address, value) = (
-            kernel.memory.storage(convolution.contract.output),
-            convolution.roots(variant.form),
-        )
+    def __init__(self, convolution: Convolution, kernel: Kernel, kind: TileKind) -> None:
+        self._convolution, self._kind = convolution, kind
+        storage = kernel.memory.storage(convolution.contract.output)
+        address, value = convolution.roots(kind.form)
         kernel.pointer(storage)
         kernel.prepare_for([value])
         self._store = Store(Vectors(kernel, convolution.lanes), storage, address, value)
@@ -180,8 +167,8 @@ class Finisher:
             self._store.emit([self._point(corner, item) for item in run])
 
     def _point(self, corner: Corner, item: Sum) -> Point:
-        convolution, variant = self._convolution, self._variant
-        count = variant.last_lanes if item.plane == variant.planes - 1 else convolution.lanes
+        convolution, kind = self._convolution, self._kind
+        count = kind.last_lanes if item.plane == kind.planes - 1 else convolution.lanes
         positions = list(map(Position, corner, (0, item.y, item.x, item.plane)))
         if item.pixels > 1:
             count = convolution.channels % convolution.lanes

@@ -1,270 +1,214 @@
-"""The register tile for dense convolutions and matrix products, on every instruction set."""
+"""Dense convolutions and matrix products: the loops around a register tile, on every instruction set."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple
 
-from litekiln.kernels.cpu.contraction import packing
-from litekiln.kernels.cpu.contraction.choose_tile import Tile, choose_tile, pieces
-from litekiln.kernels.cpu.contraction.choose_unroll import StepPlan, plan_steps
-from litekiln.kernels.cpu.contraction.convolution import Convolution, Corner, Finisher, Sum, Variant
-from litekiln.kernels.cpu.contraction.few_channels import gather_pixels, has_thin_tail
-from litekiln.kernels.cpu.kernel import Kernel, Task, stored_type
+from litekiln.graph.integers import ceil_divide, pieces
+from litekiln.kernels.cpu.contraction.choose_tile import RowOfTiles, choose_tile
+from litekiln.kernels.cpu.contraction.convolution import Convolution, Corner, Finisher, Sum, TileKind
+from litekiln.kernels.cpu.contraction.thin_planes import gather_pixels
+from litekiln.kernels.cpu.contraction.tile_loop import RoundTable, TileLoop, plan_rounds
+from litekiln.kernels.cpu.contraction.weight_format import WeightFormat, choose_formats
+from litekiln.kernels.cpu.kernel import Kernel, Task
 from litekiln.kernels.cpu.loops.nest import Loop, Strides
+from litekiln.kernels.cpu.targets.microkernels import Tile
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.llvm.function import Index, as_value
-from litekiln.kernels.llvm.values import I32, I64, VOID, Value, literal
+from litekiln.kernels.llvm.function import Index
+from litekiln.kernels.llvm.values import Value
 
 _NEGLIGIBLE_EPILOGUE_UNITS = 24
 _PREFETCHED_BYTES = 8192  # smaller weights stay in the cache between inferences
+# All channels of about this many pixels are done together, so that their inputs stay in the first level.
+_SEGMENT_PIXELS = 48
+_LONGEST_UNCUT_ROW = 128
+_FEWEST_SHARED_ROWS = 8
+
+
+class Split(Enum):
+    """What a task's items are."""
+
+    ROWS = auto()
+    COLUMNS = auto()  # of register tiles, along every row
+    CHANNELS = auto()  # tiles of planes
+
+
+class Span(NamedTuple):
+    start: Index
+    stop: Index
+
+
+class Region(NamedTuple):
+    """The part of the output that one call computes."""
+
+    rows: Span  # of all the images, end to end
+    columns: Span
+    records: Span  # tiles of planes, in the order of the table
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """The output is `rows` runs of `width` pixels. If `is_flat`, they are its pixels end to end."""
+class DensePlan:
+    """Every choice for some planes of a layer. Each image is `height` rows of `width` pixels."""
 
-    planes: range
-    rows: int
+    height: int
     width: int
-    is_flat: bool
-    rows_outside: bool  # the loop over rows encloses the one over tiles
     tile: Tile
-    step: StepPlan
-    packed: packing.Packed
-    start: Buffer
+    split: Split
+    has_pixels_outside: bool  # the loops over pixels enclose the one over channels
+    rounds: RoundTable
+    kinds: list[TileKind]  # of each record
+    start: Buffer  # what each channel's sum starts from
+
+    @property
+    def columns(self) -> int:
+        """How many register tiles make a row."""
+        return ceil_divide(self.width, self.tile.pixels)
 
 
-def schedule_dense(convolution: Convolution, is_rarely_run: bool = False) -> list[Task]:
-    units, last = packing.find_units(convolution), convolution.plane_count - 1
-    parts = [range(last + 1)]
-    if not is_rarely_run and has_thin_tail(convolution, units):
-        parts = [range(last), range(last, last + 1)]
-    return [task for planes in parts for task in _schedule_planes(convolution, planes, units, is_rarely_run)]
+def emit_dense(convolution: Convolution) -> list[Task]:
+    tasks = []
+    for weight_format in choose_formats(convolution.contract, convolution.target):
+        plan, first = plan_dense(convolution, weight_format), 0
+        for kind, count in Counter(plan.kinds).items():
+            tasks.append(_DenseKernel(convolution, plan, kind).emit(range(first, first + count)))
+            first += count
+    return tasks
 
 
-def _schedule_planes(
-    convolution: Convolution, planes: range, units: packing.Units, is_rarely_run: bool
-) -> list[Task]:
-    is_flat = _is_flat(convolution)
-    rows, width = _rows(convolution, is_flat)
-    tile = (
-        Tile(min(width, 4), 1)
-        if is_rarely_run
-        else choose_tile(convolution, planes, width, len(units.offsets))
-    )
-    step = plan_steps(convolution, planes, tile, units)
-    per_group = len(planes) // len(step.groups)
+def plan_dense(convolution: Convolution, weight_format: WeightFormat) -> DensePlan:
+    height, width = convolution.height, convolution.width
+    if _is_flat(convolution):
+        height, width = 1, height * width
+    tile = choose_tile(_row_of_tiles(convolution, weight_format, width), weight_format.panel)
+    planes, per_group = weight_format.planes, weight_format.planes_per_group
     tiles = [
         range(first, min(first + tile.planes, start + per_group))
         for start in planes[::per_group]
         for first in range(start, start + per_group, tile.planes)
     ]
-    variants, start = convolution.variants(tiles, len(units.offsets) >= _NEGLIGIBLE_EPILOGUE_UNITS)
-    order = sorted(range(len(tiles)), key=variants.__getitem__, reverse=True)
-    packed = packing.pack(
-        convolution, [tiles[number] for number in order], step.groups, len(step.pattern), step.arranged
+    kinds, start = convolution.tile_kinds(tiles, weight_format.unit_count >= _NEGLIGIBLE_EPILOGUE_UNITS)
+    order = sorted(range(len(tiles)), key=kinds.__getitem__, reverse=True)
+    rounds = plan_rounds(convolution, weight_format, tile, [tiles[number] for number in order])
+    rows = convolution.batch * height
+    prefers_pixels = convolution.has_small_weights or len(tiles) == 1 or convolution.has_batched_weights
+    has_pixels_outside = prefers_pixels and (rows > 1 or width >= 2 * _SEGMENT_PIXELS)
+    if not (has_pixels_outside or convolution.shares_pixels):
+        split = Split.CHANNELS
+    elif convolution.is_banded or rows >= min(_FEWEST_SHARED_ROWS, ceil_divide(width, tile.pixels)):
+        split = Split.ROWS
+    else:
+        split = Split.COLUMNS
+    sorted_kinds = [kinds[number] for number in order]
+    return DensePlan(height, width, tile, split, has_pixels_outside, rounds, sorted_kinds, start)
+
+
+def _row_of_tiles(convolution: Convolution, weight_format: WeightFormat, width: int) -> RowOfTiles:
+    output, fitting = (
+        convolution.contract.output,
+        convolution.lanes // convolution.channels_in(weight_format.planes),
     )
-    rows_outside = rows * convolution.batch > 1 and (
-        convolution.has_small_weights or len(tiles) == 1 or packed.batch_bytes > 0
+    return RowOfTiles(
+        weight_format.microkernel,
+        weight_format.planes_per_group,
+        weight_format.unit_count,
+        width,
+        convolution.pixel_bytes,
+        pixels_per_store=4 // min(output.dtype.size, 4) if convolution.memory.is_blocked(output) else 1,
+        pixels_per_vector=2 ** (max(fitting, 1).bit_length() - 1),
     )
-    convolution.workshop.weights.add(packed.weights)
-    schedule = Schedule(planes, rows, width, is_flat, rows_outside, tile, step, packed, start)
-    tasks, first = [], 0
-    for variant, count in Counter(variants[number] for number in order).items():
-        tasks.append(
-            _DenseKernel(convolution, schedule, variant).emit(range(first, first + count), len(tiles))
-        )
-        first += count
-    return tasks
 
 
 def _is_flat(convolution: Convolution) -> bool:
-    """Whether each row of every operand follows straight on from the one before."""
+    """Whether each row of every operand follows straight on from the one before, so that they can be one."""
     source, stride = convolution.source, convolution.contract.window.stride
-    if convolution.height == 1:
-        return True
-    if convolution.width == 1 or source.row_pitch * stride[0] != convolution.width * source.block * stride[1]:
+    if convolution.is_banded or convolution.height == 1 or convolution.width == 1:
+        return False
+    if source.row_pitch * stride[0] != convolution.width * source.block * stride[1]:
         return False
     address, value = convolution.roots(convolution.epilogue.likeliest_form)
-    return Strides(address, [value]).can_merge(
-        convolution.axes[1], Loop(convolution.axes[2], convolution.width)
-    )
-
-
-def _rows(convolution: Convolution, is_flat: bool) -> tuple[int, int]:
-    pixels = convolution.height * convolution.width
-    if not is_flat:
-        return convolution.height, convolution.width
-    if not convolution.has_small_weights:
-        return 1, pixels
-    widths = (
-        width
-        for multiple in (24, 8, 1)
-        for width in range(48, min(pixels // 2, 512) + 1)
-        if width % multiple == 0 == pixels % width
-    )
-    width = next(widths, pixels)
-    return pixels // width, width
+    _, y, x, *_ = convolution.axes
+    return Strides(address, [value]).can_merge(y, Loop(x, convolution.width))
 
 
 class _DenseKernel:
-    def __init__(self, convolution: Convolution, schedule: Schedule, variant: Variant) -> None:
-        self._convolution, self._schedule, self._variant = convolution, schedule, variant
-        self._kernel = kernel = Kernel(convolution.workshop)
-        self._code = kernel.code
-        self._input = kernel.pointer(kernel.memory.storage(convolution.contract.input))
-        self._table, self._weights, self._start = map(
-            kernel.pointer, (schedule.packed.table, schedule.packed.weights, schedule.start)
-        )
-        self._finisher = Finisher(convolution, kernel, variant)
-        packed, units = (
-            schedule.packed,
-            tuple(distance * convolution.element_bytes for distance in schedule.step.pattern),
-        )
-        unit_bytes = packed.unit_bytes or variant.planes * packed.plane_bytes
-        self._step = schedule.step.kind(
-            kernel.target,
-            convolution.dot,
-            variant.planes,
-            units,
-            convolution.pixel_bytes,
-            unit_bytes,
-            packed.plane_bytes,
-            schedule.step.ways,
-        )
+    def __init__(self, convolution: Convolution, plan: DensePlan, kind: TileKind) -> None:
+        self._convolution, self._plan, self._kind = convolution, plan, kind
+        self._kernel = Kernel(convolution.context)
+        self._code, self._rows = self._kernel.code, convolution.batch * plan.height
+        self._loop = TileLoop(convolution, self._kernel, plan.rounds, plan.start)
+        self._finisher = Finisher(convolution, self._kernel, kind)
 
-    def emit(self, tiles: range, tile_count: int) -> Task:
-        kernel, code, rows = self._kernel, self._code, self._schedule.rows * self._convolution.batch
-        own = kernel.begin, kernel.end
-        if not (self._schedule.rows_outside or self._convolution.shares_pixels):
-            with code.loop(*own) as tile, code.loop(0, rows) as row:
-                self._row(tile.index, row.index)
-            return replace(kernel.finish("dense", tile_count), items=tiles)
-        every = kernel.number(tiles.start), kernel.number(tiles.stop)
-        if self._schedule.rows_outside:
-            with code.loop(*own) as row, code.loop(*every) as tile:
-                self._row(tile.index, row.index)
-        elif rows > 1:
-            with code.loop(*every) as tile, code.loop(*own) as row:
-                self._row(tile.index, row.index)
-        else:
-            with code.loop(*every) as tile:
-                self._part_of_row(tile.index)
-            return kernel.finish("dense", self._turns)
-        return kernel.finish("dense", rows)
+    def emit(self, records: range) -> Task:
+        kernel, plan = self._kernel, self._plan
+        own, rows, columns = Span(kernel.begin, kernel.end), Span(0, self._rows), Span(0, plan.columns)
+        if plan.split is Split.CHANNELS:
+            self._compute(Region(rows, columns, own))
+            return replace(kernel.finish("dense", len(plan.kinds)), items=records)
+        every = Span(kernel.number(records.start), kernel.number(records.stop))
+        if plan.split is Split.ROWS:
+            self._compute(Region(own, columns, every))
+            return kernel.finish("dense", self._rows)
+        self._compute(Region(rows, own, every))
+        return kernel.finish("dense", plan.columns)
 
-    @property
-    def _turns(self) -> int:
-        """How many register tiles make a row."""
-        return -(-self._schedule.width // self._schedule.tile.pixels)
+    def _compute(self, region: Region) -> None:
+        code = self._code
+        if not self._plan.has_pixels_outside:
+            with code.loop(*region.records) as record, code.loop(*region.rows) as row:
+                self._columns(record.index, row.index, region.columns)
+            return
+        with code.loop(*region.rows) as row:
+            if self._plan.width <= _LONGEST_UNCUT_ROW:
+                self._all_channels(region, row.index, region.columns)
+                return
+            length = ceil_divide(_SEGMENT_PIXELS, self._plan.tile.pixels)
+            with code.chunks(*region.columns, length) as segment:
+                self._all_channels(region, row.index, Span(*segment))
 
-    def _row(self, tile: Index, row: Index) -> None:
-        first = 0
-        for pixels, count in pieces(self._schedule.width, self._schedule.tile.pixels):
-            with self._code.loop(first, first + count) as turn:
-                self._tile(tile, row, turn.index, pixels)
+    def _all_channels(self, region: Region, row: Index, columns: Span) -> None:
+        with self._code.loop(*region.records) as record:
+            self._columns(record.index, row, columns)
+
+    def _columns(self, record: Index, row: Index, columns: Span) -> None:
+        """The whole tiles among these columns, and then the narrower last one if it is among them."""
+        code, first = self._code, 0
+        for pixels, count in pieces(self._plan.width, self._plan.tile.pixels):
+            start = code.maximum(columns.start, first) if first else columns.start
+            stop = code.minimum(columns.stop, first + count)
+            with code.each(start, stop) as column:
+                self._tile(record, row, first if count == 1 else column, pixels)
             first += count
 
-    def _part_of_row(self, tile: Index) -> None:
-        """The only row is shared out by register tiles."""
-        code, kernel, first = self._code, self._kernel, 0
-        for pixels, count in pieces(self._schedule.width, self._schedule.tile.pixels):
-            start = code.generic("smax", kernel.begin, literal(I64, first))
-            with code.each(start, code.generic("smin", kernel.end, literal(I64, first + count))) as turn:
-                self._tile(tile, 0, turn, pixels)
-            first += count
-
-    def _tile(self, tile: Index, row: Index, turn: Index, pixels: int) -> None:
-        code, schedule = self._code, self._schedule
-        batch, y = code.split(row, schedule.rows, self._convolution.batch)
-        record = code.offset(self._table, tile, schedule.packed.record_bytes)
-        x = code.linear(0, (turn, schedule.tile.pixels), (y, schedule.width * schedule.is_flat))
-        corner = Corner(batch, 0 if schedule.is_flat else y, x, self._field(record, packing.FIRST_PLANE))
-        sums = self._sum_tile(record, corner, pixels, code.linear(turn, (row, self._turns)))
+    def _tile(self, record: Index, row: Index, column: Index, pixels: int) -> None:
+        code, plan = self._code, self._plan
+        image, y = code.split(row, plan.height, self._convolution.batch)
+        corner = Corner(image, y, code.linear(0, (column, plan.tile.pixels)), self._loop.first_plane(record))
+        visit = None
+        if self._prefetches:
+            visit = code.linear(column, (row, plan.columns)), self._rows * plan.columns
+        sums = self._loop.sums(record, corner, Tile(pixels, self._kind.planes), visit)
         self._finisher.finish(corner, self._in_memory_order(sums, pixels))
 
-    def _field(self, record: Value, field: Index) -> Value:
-        return self._code.resize(self._code.load_fixed(I32, self._code.offset(record, field, 4)), I64)
-
-    def _sum_tile(self, record: Value, corner: Corner, pixels: int, turn: Index) -> list[Value]:
-        """Sums for pixels x planes, still in their registers."""
-        code, convolution, packed, planes = (
-            self._code,
-            self._convolution,
-            self._schedule.packed,
-            self._variant.planes,
-        )
-        source, size, vector_bytes = (
-            convolution.source,
-            convolution.element_bytes,
-            convolution.target.vector_bytes,
-        )
-        row_bytes = convolution.contract.window.stride[0] * source.row_pitch * size
-        inputs = code.offset(
-            self._input,
-            code.linear(
-                convolution.origin * size,
-                (corner.batch, source.image_pitch * size),
-                (corner.y, row_bytes),
-                (corner.x, convolution.pixel_bytes),
-            ),
-        )
-        weights = code.offset(
-            self._weights,
-            code.linear(self._field(record, packing.WEIGHTS_OFFSET), (corner.batch, packed.batch_bytes)),
-        )
-        kind, start = (
-            stored_type(convolution.epilogue.sums.dtype).vector(convolution.lanes),
-            code.offset(self._start, corner.plane, vector_bytes),
-        )
-        sums = [code.load_fixed(kind, start, plane * vector_bytes) for plane in range(planes)] * pixels
-        step_bytes, steps = (
-            self._step.weight_bytes,
-            self._field(record, packing.STEP_COUNT),
-        )
-        offsets = code.offset(record, 4 * packing.HEADER_FIELDS)
-        with (
-            self._prefetching(code.offset(weights, steps, step_bytes), steps, step_bytes, turn) as prefetch,
-            code.loop(0, steps, self._step.entering(code, sums)) as step,
-        ):
-            prefetch(step.index)
-            here = code.offset(inputs, self._field(offsets, step.index))
-            self._step.emit(code, step.carried, here, code.offset(weights, step.index, step_bytes))
-        return self._step.leaving(code, step.carried)[: pixels * planes]
-
-    @contextmanager
-    def _prefetching(
-        self, following: Value, steps: Value, step_bytes: int, turn: Index
-    ) -> Iterator[Callable[[Index], object]]:
-        """Fetch the next tile's weights evenly over this tile's run."""
-        code, schedule = self._code, self._schedule
-        turns = schedule.rows * self._convolution.batch * self._turns
-        if (
-            schedule.rows_outside
-            or turns < 2
-            or schedule.packed.weights.byte_count <= _PREFETCHED_BYTES
-            or not self._convolution.target.has_masks
-        ):
-            yield lambda step: None
-            return
-        pace = min(64, -(-step_bytes // turns))
-        ahead = code.offset(following, code.binary("mul", steps, as_value(turn)), pace)
-        hints = [literal(I32, hint) for hint in (0, 2, 1)]  # to read, into the second level, as data
-        yield lambda step: code.call("llvm.prefetch.p0", VOID, code.offset(ahead, step, pace), *hints)
+    @property
+    def _prefetches(self) -> bool:
+        plan, packed = self._plan, self._plan.rounds.packed
+        is_large = packed is not None and packed.contents.nbytes > _PREFETCHED_BYTES
+        has_time = not plan.has_pixels_outside and self._rows * plan.columns > 1
+        return is_large and has_time and self._convolution.target.prefetches_weights
 
     def _in_memory_order(self, sums: list[Value], pixels: int) -> list[list[Sum]]:
-        planes, convolution = self._variant.planes, self._convolution
-        if convolution.is_thin(self._schedule.planes):
-            channels = convolution.channels_in(self._schedule.planes)
-            return [gather_pixels(self._code, sums, self._step.ways, pixels, channels)]
-        cells = [
-            Sum(value, 0, *cell)
-            for value, cell in zip(sums, itertools.product(range(pixels), range(planes)), strict=True)
-        ]
-        if self._kernel.memory.is_blocked(self._convolution.contract.output) and pixels > 2:
+        planes, convolution = self._kind.planes, self._convolution
+        weight_format = self._plan.rounds.weight_format
+        channels = convolution.channels_in(weight_format.planes)
+        if convolution.target.is_thin(channels):
+            each = weight_format.microkernel.pixels_per_vector
+            return [gather_pixels(self._code, sums, each, pixels, channels)]
+        places = itertools.product(range(pixels), range(planes))
+        cells = [Sum(value, 0, x, plane) for value, (x, plane) in zip(sums, places, strict=True)]
+        if convolution.memory.is_blocked(convolution.contract.output) and pixels > 2:
             return [cells[plane::planes] for plane in range(planes)]
         return [cells]

@@ -8,22 +8,18 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from litekiln.graph.integers import pieces
 from litekiln.graph.tensor import Array
-from litekiln.kernels.cpu.contraction.choose_tile import pieces
-from litekiln.kernels.cpu.contraction.convolution import (
-    Convolution,
-    Corner,
-    Finisher,
-    Sum,
-    Variant,
-    split_weights,
-)
-from litekiln.kernels.cpu.kernel import Kernel, Task, stored_type
-from litekiln.kernels.cpu.targets.instructions import dot_product, unit_type
+from litekiln.kernels import blobs
+from litekiln.kernels.cpu.contraction.convolution import Convolution, Corner, Finisher, Sum, TileKind
+from litekiln.kernels.cpu.contraction.packing import split_weights
+from litekiln.kernels.cpu.kernel import Kernel, Task
+from litekiln.kernels.cpu.targets.element_types import stored_type
+from litekiln.kernels.cpu.targets.instructions import dot_product, row_pointer, unit_type
 from litekiln.kernels.cpu.vectors.access import Place, load_lanes
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.llvm.function import Index
@@ -32,6 +28,8 @@ from litekiln.kernels.llvm.values import I32, I64, Value
 Slots = tuple[int, ...]  # the tap that meets each pixel of a window, or -1
 _GROUP = 4  # pixels that are finished together
 _MOST_DOTS = 160  # in one tile's code
+_MOST_DOTS_OF_WIDE_TILE = 6  # for each output, in a tile of two groups
+_WORKING_REGISTERS = 6  # for windows and the epilogue
 
 
 def _cover(convolution: Convolution, pixel: int) -> list[tuple[int, Slots]]:
@@ -46,27 +44,41 @@ def _cover(convolution: Convolution, pixel: int) -> list[tuple[int, Slots]]:
     return [(start, tuple(slots)) for start, slots in windows]
 
 
-def schedule_depthwise(convolution: Convolution) -> list[Task]:
-    planes = [range(plane, plane + 1) for plane in range(convolution.plane_count)]
-    variants, start = convolution.variants(planes, is_epilogue_negligible=False)
+@dataclass(frozen=True)
+class _DepthwisePlan:
+    """What the kernels of one layer share."""
+
+    most_rows: int  # in a tile
+    shapes: list[Slots]  # every way in which a window meets a row of taps
+    weights: Array
+    planes: Buffer  # in the order of the items, which keeps each kernel's together
+    start: Buffer
+
+
+def emit_depthwise(convolution: Convolution, most_rows: int) -> list[Task]:
+    tiles = [range(plane, plane + 1) for plane in range(convolution.plane_count)]
+    kinds, start = convolution.tile_kinds(tiles, is_epilogue_negligible=False)
     shapes = list(dict.fromkeys(slots for pixel in range(2) for _, slots in _cover(convolution, pixel)))
     weights = _packed(convolution, shapes)
-    parts = [max(np.flatnonzero(own.reshape(len(own), -1).any(1)), default=0) + 1 for own in weights]
-    kinds = list(zip(variants, parts, strict=True))
-    order = sorted(range(len(kinds)), key=kinds.__getitem__)
-    constants = Buffer.constant(np.array(order, np.int32)), Buffer.constant(weights[order].ravel()), start
+    needs = [(kind, _parts_used(own)) for kind, own in zip(kinds, weights, strict=True)]
+    order = sorted(range(len(needs)), key=needs.__getitem__)
+    plan = _DepthwisePlan(most_rows, shapes, weights, Buffer.constant(np.array(order, np.int32)), start)
     tasks, first = [], 0
-    for (variant, part_count), count in Counter(kinds[plane] for plane in order).items():
-        kernel = _DepthwiseKernel(convolution, variant, int(part_count), shapes, constants)
-        tasks.append(kernel.emit(range(first, first + count), weights[0].nbytes))
+    for (kind, parts), count in Counter(needs[plane] for plane in order).items():
+        tasks.append(_DepthwiseKernel(convolution, plan, kind, parts).emit(range(first, first + count)))
         first += count
     return tasks
+
+
+def _parts_used(plane: Array) -> int:
+    """How many of the parts that a plane's weights were split into hold anything."""
+    return max((number + 1 for number, part in enumerate(plane) if part.any()), default=1)
 
 
 def _packed(convolution: Convolution, shapes: list[Slots]) -> Array:
     """[planes, parts, kernel rows, shapes, lanes, depth]"""
     assert convolution.weights is not None
-    lanes, parts = convolution.lanes, split_weights(convolution.weights, convolution)
+    lanes, parts = convolution.lanes, split_weights(convolution.weights, convolution.dot)
     parts = parts.reshape(len(parts), convolution.channels, *convolution.contract.taps)
     parts = np.tile(parts, (1, convolution.pixels_per_vector, 1, 1))
     parts = np.pad(parts, [(0, 0), (0, -parts.shape[1] % lanes), (0, 0), (0, 1)])[..., np.array(shapes)]
@@ -74,52 +86,50 @@ def _packed(convolution: Convolution, shapes: list[Slots]) -> Array:
 
 
 class _DepthwiseKernel:
-    def __init__(
-        self,
-        convolution: Convolution,
-        variant: Variant,
-        parts: int,
-        shapes: list[Slots],
-        constants: tuple[Buffer, ...],
-    ) -> None:
-        self._convolution, self._parts, self._shapes = convolution, parts, shapes
-        self._kernel = kernel = Kernel(convolution.workshop)
+    def __init__(self, convolution: Convolution, plan: _DepthwisePlan, kind: TileKind, parts: int) -> None:
+        self._convolution, self._plan, self._parts, self._shapes = convolution, plan, parts, plan.shapes
+        self._kernel = kernel = Kernel(convolution.context)
         self._code, self._unit = kernel.code, unit_type(convolution.dot).vector(convolution.lanes)
         self._input = kernel.pointer(kernel.memory.storage(convolution.contract.input))
-        self._planes, self._weights, self._start = map(kernel.pointer, constants)
-        self._finisher = Finisher(convolution, kernel, variant)
+        self._planes, self._start = kernel.pointer(plan.planes), kernel.pointer(plan.start)
+        self._weights = kernel.weights(blobs.as_bytes(plan.weights))
+        self._finisher = Finisher(convolution, kernel, kind)
         self._each = convolution.pixels_per_vector
         self._rows, self._pixels = self._tile_shape()
 
     def _tile_shape(self) -> tuple[int, int]:
-        convolution, contract = self._convolution, self._convolution.contract
-        dots = self._parts * contract.taps[0] * len(_cover(convolution, 0))
-        pixels = 8 if dots <= 6 or convolution.width < 8 else _GROUP
-        shares_rows = contract.window.stride[0] < contract.taps[0] and contract.window.dilation[0] == 1
-        has_room = convolution.target.registers > 16 and 2 * pixels * dots <= _MOST_DOTS
-        return 2 if shares_rows and has_room and convolution.height % 2 == 0 else 1, pixels * self._each
+        """(rows, pixels)"""
+        convolution = self._convolution
+        dots = self._parts * convolution.contract.taps[0] * len(_cover(convolution, 0))
+        is_wide = dots <= _MOST_DOTS_OF_WIDE_TILE or convolution.width < 2 * _GROUP
+        vectors = 2 * _GROUP if is_wide else _GROUP
+        rows = self._plan.most_rows if self._plan.most_rows * vectors * dots <= _MOST_DOTS else 1
+        return rows, vectors * self._each
 
-    def emit(self, planes: range, record_bytes: int) -> Task:
-        kernel, code, convolution = self._kernel, self._code, self._convolution
-        bands = convolution.batch * convolution.height // self._rows
-        by_bands = convolution.shares_pixels
+    def emit(self, records: range) -> Task:
+        """Its items are rows of tiles, or else planes."""
+        kernel, convolution = self._kernel, self._convolution
+        tile_rows = convolution.batch * convolution.height // self._rows
         own = kernel.begin, kernel.end
-        with code.loop(
-            *((kernel.number(planes.start), kernel.number(planes.stop)) if by_bands else own)
-        ) as record:
+        if convolution.shares_pixels:
+            self._compute((kernel.number(records.start), kernel.number(records.stop)), own)
+            return kernel.finish("depthwise", tile_rows, self._rows)
+        self._compute(own, (0, tile_rows))
+        return replace(kernel.finish("depthwise", convolution.plane_count), items=records)
+
+    def _compute(self, records: tuple[Index, Index], tile_rows: tuple[Index, Index]) -> None:
+        code = self._code
+        with code.loop(*records) as record:
             plane = code.resize(code.load_fixed(I32, code.offset(self._planes, record.index, 4)), I64)
-            weights = code.offset(self._weights, record.index, record_bytes)
+            weights = code.offset(self._weights, plane, self._plan.weights[0].nbytes)
             self._hold_in_registers(weights, plane)
-            with code.loop(*(own if by_bands else (0, bands))) as band:
-                self._band(plane, weights, band.index)
-        if by_bands:
-            return kernel.finish("depthwise", bands)
-        return replace(kernel.finish("depthwise", convolution.plane_count), items=planes)
+            with code.loop(*tile_rows) as tile_row:
+                self._row_of_tiles(plane, weights, tile_row.index)
 
     def _hold_in_registers(self, weights: Value, plane: Value) -> None:
-        """Loaded here, they are found again inside the loops."""
+        """Load a plane's constants before its loops, if they fit. The builder reuses an earlier load."""
         count = self._parts * self._convolution.contract.taps[0] * len(self._shapes)
-        if count + _GROUP + 6 <= self._convolution.target.registers:
+        if count + _GROUP + _WORKING_REGISTERS <= self._convolution.target.registers:
             self._first_sum(plane)
             for number in range(count):
                 self._weight(weights, number)
@@ -135,14 +145,11 @@ class _DepthwiseKernel:
         period = self._convolution.channels if self._each > 1 else kind.lanes
         return self._code.shuffle(start, [lane % period for lane in range(kind.lanes)])
 
-    def _band(self, plane: Value, weights: Value, band: Index) -> None:
+    def _row_of_tiles(self, plane: Value, weights: Value, tile_row: Index) -> None:
         code, convolution, source = self._code, self._convolution, self._convolution.source
-        batch, band = code.split(band, convolution.height // self._rows, convolution.batch)
-        y, stride, size = (
-            code.linear(0, (band, self._rows)),
-            convolution.contract.window.stride,
-            convolution.element_bytes,
-        )
+        batch, tile_row = code.split(tile_row, convolution.height // self._rows, convolution.batch)
+        y = code.linear(0, (tile_row, self._rows))
+        stride, size = convolution.contract.window.stride, convolution.element_bytes
         row = code.linear(
             convolution.origin,
             (batch, source.image_pitch),
@@ -187,8 +194,7 @@ class _DepthwiseKernel:
         lanes, depth, element = convolution.lanes, convolution.dot.depth, stored_type(convolution.dot.inputs)
         offsets = [(x + pixel) * source.block * convolution.element_bytes for pixel in range(depth)]
         inputs = code.offset(inputs, row * source.row_pitch * convolution.element_bytes)
-        if convolution.target.is_neon:  # its unaligned loads reach only 255 bytes from a pointer
-            inputs = code.opaque(inputs, "r")
+        inputs = row_pointer(code, convolution.target, inputs)
         if self._each > 1:
             return self._thin_window(inputs, x)
         if source.block == lanes:
@@ -203,7 +209,7 @@ class _DepthwiseKernel:
         return code.reinterpret(by_channel, self._unit.scalar)
 
     def _thin_window(self, row: Value, x: int) -> Value:
-        """Of each of the pixels that share a vector."""
+        """The windows of all the pixels that share a vector."""
         convolution, block = self._convolution, self._convolution.source.block
         stride, depth = convolution.contract.window.stride[1], convolution.dot.depth
         pattern = tuple(

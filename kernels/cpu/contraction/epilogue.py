@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from litekiln.graph.tensor import Array
-from litekiln.kernels.cpu.targets.catalogue import Target
+from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.cpu.vectors.requantize_fma import Fit, can_fit, fit
 from litekiln.kernels.cpu.vectors.strength_reduce import (
     Form,
@@ -27,7 +27,7 @@ INTEGER_SUMS, FLOAT_SUMS = total(INT32, INT32.limits), total(FLOAT32, (0, 0))
 class Epilogue:
     """`weights` is [channels, taps], less the zero point, or None if they arrive at run time.
 
-    The rows of channels whose result is constant are cleared, so that their steps can be skipped.
+    A channel that `is_constant` has the same result for any input. Its sums take its weights for zeros.
     """
 
     def __init__(self, contract: Contract, weights: Array | None, target: Target) -> None:
@@ -40,6 +40,7 @@ class Epilogue:
             self._channels, np.float32 if contract.accumulator.is_float else np.int64
         )
         self._fit: Fit | None = None
+        self.is_constant: Array = np.zeros(self._channels, bool)
         self._expressions: dict[Form, Expr] = {}
         if contract.accumulator.is_float:
             self._take_bias(None)
@@ -55,7 +56,8 @@ class Epilogue:
         addition = self._sole_reader(self._biased)
         if addition is None or addition.op is not Op.ADD:
             return
-        bias = addition.args[addition.args[0] is self._biased]
+        left, right = addition.args
+        bias = right if left is self._biased else left
         if not bias.uses & ~self._channel.uses:
             known = {self._channel: np.arange(self._channels, dtype=np.int32)} if bias.uses else {}
             values = np.broadcast_to(evaluate(bias, known, {}), self._channels)
@@ -66,15 +68,13 @@ class Epilogue:
         below, above = (end - contract.input_zero for end in contract.input.limits)
         sums = weights.sum(1, dtype=np.int64)
         positive = weights.clip(min=0).sum(1, dtype=np.int64)
-        least, greatest = (
-            below * positive + above * (sums - positive),
-            above * positive + below * (sums - positive),
-        )
+        least = below * positive + above * (sums - positive)
+        greatest = above * positive + below * (sums - positive)
         self._take_bias(None if contract.accumulator is INT32 else 2**31 - np.maximum(-least, greatest))
         scaling = self._sole_reader(self._biased)
         if scaling is not None and self._can_fit(scaling):
             self._fit = fit(scaling.detail, self._start + least, self._start + greatest)
-            weights[self._fit.is_constant] = 0
+            self.is_constant = self._fit.is_constant
             self._start = np.where(self._fit.is_constant, self._start + least, self._start)
             sums = np.where(self._fit.is_constant, 0, sums)
         self._start = self._start - contract.input_zero * sums

@@ -1,132 +1,111 @@
-"""Lays a dense convolution's weights out in the order in which a register tile reads them.
-
-A *unit* is the `depth` neighbouring inputs that one dot product takes. A *step* is one round of the
-tile's loop: a few units at fixed distances from an offset that the step reads from a table. So one
-loop serves any window on any layout, and skips the steps whose weights are all zero.
-"""
+"""Packs weights in a `WeightFormat`, once for each tensor however many shapes and nodes read it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
 from litekiln.graph.tensor import Array
-from litekiln.kernels.cpu.contraction.convolution import Convolution, split_weights
-from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels import blobs
+from litekiln.kernels.cancellation import check_cancelled
+from litekiln.kernels.cpu.contraction.units import Units
+from litekiln.kernels.cpu.contraction.weight_format import WeightFormat
+from litekiln.kernels.cpu.planning.layout import CACHE_LINE
+from litekiln.kernels.cpu.targets.target import Dot
 
-# A tile's record in the table: these int32 fields, then each step's offset into the input, in bytes.
-STEP_COUNT, WEIGHTS_OFFSET, FIRST_PLANE, HEADER_FIELDS = range(4)
+# Panels that are a multiple of this apart would meet in the same sets of the first-level cache.
+_ALIASING_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class Units:
-    offsets: Array  # [units]: elements from the window's origin
-    taps: Array  # [units, depth]: columns of the weight matrix, or -1 for none
+class RoundIndex:
+    """What the stored rounds of a packed tensor hold.
 
-    def pattern(self, span: int) -> tuple[int, ...] | None:
-        """The distances within every step of `span` units, if they are always the same."""
-        if len(self.offsets) % span:
-            return None
-        steps = self.offsets.reshape(-1, span)
-        distances = steps - steps[:, :1]
-        return tuple(distances[0].tolist()) if (distances == distances[0]).all() else None
+    The first are the filter's own, in order. Weights that did not fit have their remainders after those.
+    """
 
-
-def find_units(convolution: Convolution, group: int = 0, columns_last: bool = False) -> Units:
-    """`columns_last` puts a kernel row's taps in one step, where neighbouring outputs share their inputs."""
-    contract, source, depth = convolution.contract, convolution.source, convolution.dot.depth
-    channels = contract.input.shape[3] // contract.groups
-    row, column, channel = np.indices((*contract.taps, channels)).reshape(3, -1)
-    plane, lane = np.divmod(channel + group * channels, source.block)
-    dilation = contract.window.dilation
-    offsets = (
-        plane * source.plane_pitch
-        + row * dilation[0] * source.row_pitch
-        + column * dilation[1] * source.block
-        + lane
-    )
-    if convolution.weights is None:  # packed at run time, by pixel and then by channel
-        order, is_first = np.arange(len(offsets)), channel % depth == 0
-    else:
-        keys = (lane, column, lane // depth, row, plane) if columns_last else (lane, column, row, plane)
-        order = np.lexsort(keys)
-        is_first = (np.diff(offsets[order], prepend=-2) != 1) | (
-            np.diff((plane * contract.taps[0] + row)[order], prepend=-1) != 0
-        )
-    positions = np.arange(len(order))
-    slot = (positions - np.maximum.accumulate(positions * is_first)) % depth
-    taps = np.full((int((slot == 0).sum()), depth), -1)
-    taps[np.cumsum(slot == 0) - 1, slot] = order
-    return Units(offsets[order][slot == 0], taps)
+    sources: Array  # [rounds]: which round of the filter each one belongs to
+    is_live: Array  # [panels, stored units]: whether any weight there is not zero
 
 
 @dataclass(frozen=True)
 class Packed:
-    table: Buffer  # a record for each tile, in the order given
-    record_bytes: int
-    weights: Buffer
-    unit_bytes: int | None  # between a plane's units; None if that is a vector for each of the tile's planes
-    plane_bytes: int
-    batch_bytes: int = 0
+    contents: Array
+    panel_bytes: int
+    index: RoundIndex
 
 
-def pack(
-    convolution: Convolution,
-    tiles: Sequence[range],
-    units: Sequence[Units],
-    span: int,
-    arranged: Callable[[Array], Array],
-) -> Packed:
-    """`units` has an entry for each group."""
-    vector_bytes = convolution.lanes * convolution.dot.depth * convolution.dot.weights.size
-    if convolution.weights is None:
-        plane_bytes, offsets = (
-            len(units[0].offsets) * vector_bytes,
-            units[0].offsets[::span] * convolution.element_bytes,
-        )
-        records = [[len(offsets), tile.start * plane_bytes, tile.start, *offsets] for tile in tiles]
-        weights = convolution.contract.weights
-        batch_bytes = plane_bytes * convolution.plane_count * (weights.shape[0] > 1)
-        return Packed(
-            *_table(records),
-            convolution.workshop.memory.storage(weights),
-            vector_bytes,
-            plane_bytes,
-            batch_bytes,
-        )
-    matrix = np.pad(
-        split_weights(convolution.weights, convolution),
-        [(0, 0), (0, -convolution.channels % convolution.lanes), (0, 1)],
-    )
-    records, blocks, position = [], [], 0
-    for tile in tiles:
-        own = units[tile.start * len(units) // convolution.plane_count]
-        block, offsets = _pack_tile(
-            matrix[:, tile.start * convolution.lanes : tile.stop * convolution.lanes], own, span
-        )
-        records.append([len(offsets), position, tile.start, *(offsets * convolution.element_bytes).tolist()])
-        blocks.append(arranged(block).view(np.uint8).ravel())
-        position += blocks[-1].nbytes
-    return Packed(*_table(records), Buffer.constant(np.concatenate(blocks)), None, vector_bytes)
+# By (the digest of the weights, their format). An entry lasts as long as its blob.
+_known: dict[Hashable, tuple[str, RoundIndex | None]] = {}
 
 
-def _pack_tile(matrix: Array, units: Units, span: int) -> tuple[Array, Array]:
-    """From [parts, channels, taps], whole units as [steps, span, channels], and each step's offset."""
-    parts, channels, depth = *matrix.shape[:2], units.taps.shape[1]
-    ordered = matrix.take(units.taps.ravel(), axis=2)
-    as_units = ordered.view(f"u{ordered.itemsize * depth}")  # moving whole units is several times as fast
-    steps = np.ascontiguousarray(as_units.swapaxes(1, 2)).reshape(-1, span, channels)
-    offsets = np.tile(units.offsets[::span], parts)
-    if matrix.dtype.kind == "f":  # zero times infinity is NaN, so no step is idle
-        return steps, offsets
-    is_needed = steps.any((1, 2)) | (np.arange(len(steps)) == 0)  # the loop runs at least once
-    return steps[is_needed], offsets[is_needed]
+def pack_once(
+    weights: Array, weight_format: Hashable, build: Callable[[], tuple[Array, RoundIndex | None]]
+) -> tuple[Array, RoundIndex | None]:
+    """What `build` gives for these weights, as a blob. It is not called if the process has that already."""
+    key = blobs.digest(blobs.as_bytes(weights)), weights.shape, weight_format
+    name, index = _known.get(key, ("", None))
+    contents = blobs.find(name)
+    if contents is None:
+        check_cancelled()
+        packed, index = build()
+        contents = blobs.intern(packed)
+        _known[key] = blobs.name_of(contents), index
+        weakref.finalize(contents, _known.pop, key, None).atexit = False
+    return contents, index
 
 
-def _table(records: list[list[int]]) -> tuple[Buffer, int]:
-    table = np.zeros((len(records), max(map(len, records))), np.int32)
-    for row, record in zip(table, records, strict=True):
-        row[: len(record)] = record
-    return Buffer.constant(table.ravel()), table[0].nbytes
+def pack(matrix: Array, weight_format: WeightFormat) -> Packed:
+    """`matrix` is [channels, taps], less the zero point."""
+    lanes, planes = weight_format.microkernel.target.lanes, weight_format.planes
+    own = matrix[planes.start * lanes : planes.stop * lanes]
+    contents, index = pack_once(own, weight_format, lambda: _pack(own, weight_format))
+    assert index is not None
+    return Packed(contents, len(contents) // len(index.is_live), index)
+
+
+def _pack(matrix: Array, weight_format: WeightFormat) -> tuple[Array, RoundIndex]:
+    microkernel, span = weight_format.microkernel, weight_format.span
+    by_group = np.split(split_weights(matrix, microkernel.dot), len(weight_format.groups), axis=1)
+    pairs = zip(by_group, weight_format.groups, strict=True)
+    groups = [_as_units(parts, units, weight_format) for parts, units in pairs]
+    units = groups[0] if len(groups) == 1 else np.concatenate(groups)
+    panels, channels = len(units), units.shape[-1]
+    rounds, own_rounds = units.reshape(panels, -1, span, channels), weight_format.unit_count // span
+    # Zero times infinity is NaN, so no round of floats is idle.
+    is_live = np.ones(rounds.shape[:3], bool) if matrix.dtype.kind == "f" else np.asarray(rounds.any(3))
+    stored = np.flatnonzero(is_live.any((0, 2)) | (np.arange(rounds.shape[1]) < own_rounds))
+    if len(stored) < rounds.shape[1]:
+        rounds, is_live = rounds[:, stored], is_live[:, stored]
+    contents = blobs.as_bytes(microkernel.arranged(rounds.reshape(-1, span, channels))).reshape(panels, -1)
+    if panels > 1 and contents.shape[1] % _ALIASING_BYTES == 0:
+        contents = np.pad(contents, [(0, 0), (0, CACHE_LINE)])
+    return contents, RoundIndex(stored % own_rounds, is_live.reshape(panels, -1))
+
+
+def _as_units(parts: Array, units: Units, weight_format: WeightFormat) -> Array:
+    """From [parts, channels, taps] to [panels, parts, units, channels], with each unit as one number."""
+    count, channels = weight_format.unit_count, weight_format.panel * weight_format.microkernel.target.lanes
+    taps = np.pad(units.taps, [(0, count - len(units)), (0, 0)], constant_values=-1)
+    with_zeros = np.pad(parts, [(0, 0), (0, -parts.shape[1] % channels), (0, 1)])
+    ordered = with_zeros.take(taps.ravel(), axis=2)
+    whole = ordered.view(f"u{ordered.itemsize * taps.shape[1]}")  # moving these is several times as fast
+    return np.ascontiguousarray(whole.reshape(len(parts), -1, channels, count).transpose(1, 0, 3, 2))
+
+
+def split_weights(weights: Array, dot: Dot) -> Array:
+    """[parts, ...] that add up to the weights, and fit the dot product.
+
+    uint8 weights less their zero point need 9 bits. What does not fit is nearly all zeros, and runs as
+    a few more rounds.
+    """
+    parts = []
+    while (
+        dot.weights.size == 1 and weights.size and (weights.min() < dot.least_weight or weights.max() > 127)
+    ):
+        parts.append(weights.clip(dot.least_weight, 127))
+        weights = weights - parts[-1]
+    return np.asarray(np.stack([*parts, weights]) if parts else weights[None], dot.weights.numpy)

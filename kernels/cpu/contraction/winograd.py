@@ -11,15 +11,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import Array
-from litekiln.kernels.cpu.contraction.convolution import Convolution
+from litekiln.kernels.cpu.planning.operands import PackedContract
+from litekiln.kernels.cpu.targets.microkernels import DOTS_PER_CYCLE
+from litekiln.kernels.cpu.targets.target import Target
+from litekiln.kernels.ir.primitives import Contract
 from litekiln.kernels.llvm.values import Value
 
 Weighted = Callable[[Sequence[tuple[float, Value]]], Value]  # emits a linear combination
 
-# Weights beyond the second-level cache arrive at about this many bytes a cycle.
-_STREAMED_BYTES_PER_CYCLE = 5
+# The cost model is fitted to timings on a Zen 5.
+_STREAMED_BYTES_PER_CYCLE = 5  # the rate of weights that are beyond the second-level cache
 _CACHED_WEIGHT_BYTES = 2**19
+_TRANSFORM_CYCLES = 2.5  # for each vector of a patch
+_WORTHWHILE_SHARE = 0.85  # of the direct method's time; a smaller gain is not worth the larger weights
+_FEWEST_PATCHES = 8
+_GREATEST_WEIGHT = 2.0**24
 
 
 @dataclass(frozen=True)
@@ -60,10 +68,8 @@ class Winograd:
         result = [weighted(list(zip(self._without(0), values, strict=False)))]
         for magnitude in self.magnitudes:  # opposite points share the even and the odd terms
             terms = list(zip(self._without(magnitude), values, strict=False))
-            even, odd = (
-                weighted(terms[::2]),
-                weighted([(factor / magnitude, value) for factor, value in terms[1::2]]),
-            )
+            even = weighted(terms[::2])
+            odd = weighted([(factor / magnitude, value) for factor, value in terms[1::2]])
             result += [weighted([(1, even), (sign * magnitude, odd)]) for sign in (1, -1)]
         return [*result, weighted(list(zip(self._without(None), values, strict=True)))]
 
@@ -75,49 +81,52 @@ class Winograd:
                 (magnitude**power, weighted([(1, plus), ((-1) ** power, minus)]))
                 for magnitude, plus, minus in pairs
             ]
-            ends = [values[0]] * (power == 0) + [values[-1]] * (power == self.outputs - 1)
-            result.append(weighted(terms + [(1, end) for end in ends]))
+            if power == 0:
+                terms.append((1, values[0]))
+            if power == self.outputs - 1:
+                terms.append((1, values[-1]))
+            result.append(weighted(terms))
         return result
 
-    def patch_count(self, convolution: Convolution) -> int:
-        return (
-            convolution.batch * -(-convolution.height // self.outputs) * -(-convolution.width // self.outputs)
-        )
+    def patch_count(self, contract: Contract) -> int:
+        batch, height, width, _ = contract.output.shape
+        return batch * ceil_divide(height, self.outputs) * ceil_divide(width, self.outputs)
+
+    def __str__(self) -> str:
+        return f"F({self.outputs}x{self.outputs}, 3x3)"
 
 
 # These points of F(4, 3) are exact in binary, and round far less than the usual 1 and 2.
 _CANDIDATES = (Winograd((1.0,)), Winograd((0.625, 1.5)))
 
 
-def choose_winograd(convolution: Convolution) -> Winograd | None:
-    contract = convolution.contract
-    is_plain = (
-        contract.taps == (3, 3)
-        and contract.window.stride == contract.window.dilation == (1, 1)
-        and contract.groups == 1
-    )
-    if not is_plain or convolution.weights is None or not contract.accumulator.is_float:
+def choose_winograd(contract: Contract, target: Target) -> Winograd | None:
+    """The fastest method for this layer. None is the direct convolution."""
+    window, (batch, height, width, channels) = contract.window, contract.output.shape
+    is_plain = contract.taps == (3, 3) and window.stride == window.dilation == (1, 1) and contract.groups == 1
+    if not is_plain or isinstance(contract, PackedContract) or not contract.accumulator.is_float:
         return None
-    pixels = convolution.batch * convolution.height * convolution.width
-    direct = _product_cycles(convolution, 9, pixels) / convolution.pixels_per_vector
-    costs: dict[Winograd | None, float] = {None: 0.85 * direct}
+    pixels_per_vector = max(target.lanes // channels, 1)
+    direct = _product_cycles(contract, target, 9, batch * height * width) / pixels_per_vector
+    costs: dict[Winograd | None, float] = {None: _WORTHWHILE_SHARE * direct}
+    vectors = ceil_divide(contract.input.shape[3], target.lanes) + ceil_divide(channels, target.lanes)
     for method in _CANDIDATES:
-        if (
-            min(convolution.height, convolution.width) >= method.outputs
-            and method.patch_count(convolution) >= 8
-        ):
-            vectors = -(-contract.input.shape[3] // convolution.lanes) + convolution.plane_count
-            transforms = 2.5 * method.inputs**2 * vectors * method.patch_count(convolution)
-            costs[method] = transforms + _product_cycles(
-                convolution, method.inputs**2, method.patch_count(convolution)
-            )
-    return min(costs, key=costs.__getitem__)
+        patches, points = method.patch_count(contract), method.inputs**2
+        if min(height, width) >= method.outputs and patches >= _FEWEST_PATCHES:
+            transforms = _TRANSFORM_CYCLES * points * vectors * patches
+            costs[method] = transforms + _product_cycles(contract, target, points, patches)
+    best = min(costs, key=costs.__getitem__)
+    return best if best is None or _has_moderate_weights(contract) else None
 
 
-def _product_cycles(convolution: Convolution, points: int, columns: int) -> float:
-    vectors = points * convolution.contract.input.shape[3] * convolution.plane_count
-    weight_bytes = vectors * convolution.target.vector_bytes
-    return (
-        vectors * columns / 2
-        + (weight_bytes > _CACHED_WEIGHT_BYTES) * weight_bytes / _STREAMED_BYTES_PER_CYCLE
-    )
+def _product_cycles(contract: Contract, target: Target, points: int, columns: int) -> float:
+    vectors = points * contract.input.shape[3] * ceil_divide(contract.output.shape[3], target.lanes)
+    weight_bytes = vectors * target.vector_bytes
+    streaming = weight_bytes / _STREAMED_BYTES_PER_CYCLE if weight_bytes > _CACHED_WEIGHT_BYTES else 0
+    return vectors * columns / DOTS_PER_CYCLE + streaming
+
+
+def _has_moderate_weights(contract: Contract) -> bool:
+    """Whether the transforms cannot overflow, given inputs whose squares do not."""
+    weights = contract.weights.value
+    return bool(max(weights.max(), -weights.min()) < _GREATEST_WEIGHT)

@@ -1,283 +1,327 @@
 """The kernel of a Winograd convolution: transform a block of patches, multiply, transform back.
 
-A block stays in one thread's cache throughout. The transforms would smear an infinity or a NaN over a
-whole patch, so the kernel raises DOUBT when it meets one, and the direct convolution then runs too.
+A block stays in one thread's cache throughout. A patch that the guard finds unsafe is summed directly.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from litekiln.kernels.cpu.contraction.choose_tile import pieces
+from litekiln.graph.integers import ceil_divide, pieces, round_up
+from litekiln.graph.tensor import Array
 from litekiln.kernels.cpu.contraction.convolution import Convolution, Corner, Finisher, Sum
-from litekiln.kernels.cpu.contraction.winograd import Weighted, Winograd
-from litekiln.kernels.cpu.kernel import DOUBT, Kernel, Task
-from litekiln.kernels.cpu.planning.layout import CACHE_LINE, round_up
+from litekiln.kernels.cpu.contraction.packing import pack_once
+from litekiln.kernels.cpu.contraction.tile_loop import TileLoop, plan_rounds
+from litekiln.kernels.cpu.contraction.weight_format import plain_format
+from litekiln.kernels.cpu.contraction.winograd import Winograd
+from litekiln.kernels.cpu.contraction.winograd_guard import PatchGuard
+from litekiln.kernels.cpu.kernel import Kernel, Task
+from litekiln.kernels.cpu.planning.layout import CACHE_LINE
 from litekiln.kernels.cpu.targets.instructions import multiply_add
-from litekiln.kernels.cpu.targets.microkernels import TileStep
-from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.cpu.targets.microkernels import Microkernel, Round, Tile
 from litekiln.kernels.llvm.function import Index, as_value
-from litekiln.kernels.llvm.values import F32, I32, I64, Value, literal, zero
+from litekiln.kernels.llvm.values import F32, Value, literal, zero
 
 _BLOCK_BYTES = 320 * 1024  # of transformed inputs and sums
 _STREAMING_PATCHES = 48  # enough to hide the fetching of weights that no cache holds
+_MOST_TILE_PATCHES = 16
+_MOST_TILE_PLANES = 5
 
 
-def schedule_winograd(convolution: Convolution, method: Winograd) -> Task:
-    return _WinogradKernel(convolution, method).emit()
+@dataclass(frozen=True)
+class WinogradPlan:
+    method: Winograd
+    microkernel: Microkernel
+    tile: Tile  # its pixels are patches, and its planes divide the layer's
+    block: int  # patches that are transformed together
+    patch_bytes: int  # of one point of a patch's transformed inputs
 
 
-def _choose_tile(convolution: Convolution) -> tuple[int, int]:
-    """(patches, planes), with planes dividing the layer's."""
-    target = convolution.target
+class _Patch(NamedTuple):
+    """The last patches of a row or a column move back, to stay inside the image."""
 
-    def most_patches(planes: int) -> int:
-        return min((target.registers - planes - 2) // (planes + target.is_neon), 16)
+    image: Index
+    corner: tuple[Index, ...]
+    unmoved: tuple[Index, ...]
 
-    options = [
-        (most_patches(planes), planes) for planes in range(1, 6) if convolution.plane_count % planes == 0
+
+def emit_winograd(convolution: Convolution, method: Winograd) -> list[Task]:
+    return [_WinogradKernel(convolution, plan_winograd(convolution, method)).emit()]
+
+
+def plan_winograd(convolution: Convolution, method: Winograd) -> WinogradPlan:
+    microkernel = next(each for each in convolution.target.microkernels if each.dot is convolution.dot)
+    patch_bytes = 4 * round_up(convolution.contract.input.shape[3], convolution.lanes)
+    tile = _choose_tile(convolution, microkernel)
+    return WinogradPlan(
+        method, microkernel, tile, _choose_block(convolution, method, tile, patch_bytes), patch_bytes
+    )
+
+
+def _choose_tile(convolution: Convolution, microkernel: Microkernel) -> Tile:
+    """The tile that multiplies most for each load. It sets the weights' layout, so no shape has a say."""
+    apart = CACHE_LINE  # no two patches share a register of inputs
+    tiles = [
+        Tile(patches, planes)
+        for planes in range(1, _MOST_TILE_PLANES + 1)
+        for patches in range(1, _MOST_TILE_PATCHES + 1)
+        if convolution.plane_count % planes == 0
+        and microkernel.registers(Tile(patches, planes), apart) <= convolution.target.registers
     ]
-    return max(options, key=lambda tile: tile[0] * tile[1] / (tile[0] + tile[1]))
+    return max(tiles, key=lambda tile: tile.sum_count / (tile.pixels + tile.planes))
+
+
+def _choose_block(convolution: Convolution, method: Winograd, tile: Tile, patch_bytes: int) -> int:
+    points, vector_bytes = method.inputs**2, convolution.target.vector_bytes
+    weight_bytes = points * convolution.contract.input.shape[3] * convolution.plane_count * vector_bytes
+    wanted = _STREAMING_PATCHES
+    if weight_bytes <= 2 * _BLOCK_BYTES:
+        fitting = _BLOCK_BYTES // (points * (patch_bytes + tile.planes * vector_bytes))
+        wanted = max(min(fitting, 2 * tile.pixels), tile.pixels)
+    patches = method.patch_count(convolution.contract)
+    blocks = max(round(patches / wanted), 1)
+    if blocks == 1 and not convolution.is_banded:
+        return patches
+    return round_up(ceil_divide(patches, blocks), tile.pixels)
+
+
+def _packed_weights(convolution: Convolution, plan: WinogradPlan) -> Array:
+    """[tiles of planes, points, depth, the tile's channels]"""
+    weights, channels = convolution.contract.weights.value[0], plan.tile.planes * convolution.lanes
+
+    def build() -> tuple[Array, None]:
+        points = plan.method.transform_weights(weights)
+        points = np.pad(points, [(0, 0), (0, -convolution.channels % convolution.lanes), (0, 0)])
+        return points.reshape(len(points), -1, channels, weights.shape[3]).transpose(1, 0, 3, 2), None
+
+    contents, _ = pack_once(weights, (plan.method, channels), build)
+    return contents
 
 
 class _WinogradKernel:
-    """An item is one tile of output planes for one block of patches."""
-
-    def __init__(self, convolution: Convolution, method: Winograd) -> None:
-        self._convolution, self._method, self._kernel = convolution, method, Kernel(convolution.workshop)
-        self._code, self._vector = self._kernel.code, F32.vector(convolution.lanes)
-        self._vector_bytes, self._points = convolution.target.vector_bytes, method.inputs**2
-        self._depth, self._patch_count = convolution.contract.input.shape[3], method.patch_count(convolution)
-        self._tile_patches, self._planes = _choose_tile(convolution)
-        self._patch_bytes = 4 * round_up(self._depth, convolution.lanes)
-        self._block = self._choose_block()
-        # Odd numbers of cache lines keep the points of one patch in different sets.
-        self._input_pitch = round_up(self._block * self._patch_bytes, CACHE_LINE) | CACHE_LINE
-        self._sum_pitch = round_up(self._block * self._planes * self._vector_bytes, CACHE_LINE) | CACHE_LINE
-        kernel = self._kernel
-        self._inputs = kernel.scratch(self._points * (self._input_pitch + self._sum_pitch))
-        self._sums = self._code.offset(self._inputs, self._points * self._input_pitch)
+    def __init__(self, convolution: Convolution, plan: WinogradPlan) -> None:
+        self._convolution, self._plan, self._method = convolution, plan, plan.method
+        self._kernel = kernel = Kernel(convolution.context)
+        self._code, self._vector = kernel.code, F32.vector(convolution.lanes)
+        self._vector_bytes, self._points = convolution.target.vector_bytes, plan.method.inputs**2
+        self._depth, self._planes = convolution.contract.input.shape[3], plan.tile.planes
+        self._lay_out_scratch()
         planes = [range(plane, plane + 1) for plane in range(convolution.plane_count)]
-        variants, start = convolution.variants(planes, is_epilogue_negligible=True)
-        self._finishers = [Finisher(convolution, kernel, variant) for variant in dict.fromkeys(variants)]
+        kinds, start = convolution.tile_kinds(planes, is_epilogue_negligible=True)
+        self._finishers = [Finisher(convolution, kernel, kind) for kind in dict.fromkeys(kinds)]
         self._source = kernel.pointer(kernel.memory.storage(convolution.contract.input))
-        self._start, self._weights, self._doubt = map(kernel.pointer, (start, self._packed_weights(), DOUBT))
+        self._start, self._weights = kernel.pointer(start), kernel.weights(_packed_weights(convolution, plan))
+        tiles = [range(first, first + self._planes) for first in range(0, len(planes), self._planes)]
+        self._direct_tile = Tile(plan.method.outputs, self._planes)
+        direct_format = replace(plain_format(convolution.contract, convolution.target), panel=self._planes)
+        rounds = plan_rounds(convolution, direct_format, self._direct_tile, tiles)
+        self._direct = TileLoop(convolution, kernel, rounds, start)
 
-    def _choose_block(self) -> int:
-        fitting = _BLOCK_BYTES // (self._points * (self._patch_bytes + self._planes * self._vector_bytes))
-        weight_bytes = self._points * self._depth * self._convolution.plane_count * self._vector_bytes
-        wanted = (
-            max(min(fitting, 2 * self._tile_patches), self._tile_patches)
-            if weight_bytes <= 2 * _BLOCK_BYTES
-            else _STREAMING_PATCHES
+    def _lay_out_scratch(self) -> None:
+        """Odd numbers of cache lines keep the points of one patch in different sets."""
+        convolution, plan = self._convolution, self._plan
+        self._input_pitch = round_up(plan.block * plan.patch_bytes, CACHE_LINE) | CACHE_LINE
+        self._sum_pitch = round_up(plan.block * self._planes * self._vector_bytes, CACHE_LINE) | CACHE_LINE
+        used = self._points * (self._input_pitch + self._sum_pitch)
+        self._inputs = self._kernel.scratch(
+            used + PatchGuard.scratch_bytes(convolution, plan.method, plan.block)
         )
-        count = max(round(self._patch_count / wanted), 1)
-        return (
-            self._patch_count if count == 1 else round_up(-(-self._patch_count // count), self._tile_patches)
+        self._sums = self._code.offset(self._inputs, self._points * self._input_pitch)
+        self._guard = PatchGuard(
+            convolution, self._kernel, plan.method, self._code.offset(self._inputs, used)
         )
-
-    def _packed_weights(self) -> Buffer:
-        """[tiles of planes, points, depth, the tile's channels]"""
-        convolution = self._convolution
-        weights = self._method.transform_weights(convolution.contract.weights.value[0])
-        weights = np.pad(weights, [(0, 0), (0, -convolution.channels % convolution.lanes), (0, 0)])
-        packed = Buffer.constant(
-            weights.reshape(self._points, -1, self._planes * convolution.lanes, self._depth)
-            .transpose(1, 0, 3, 2)
-            .ravel()
-        )
-        convolution.workshop.weights.add(packed)
-        return packed
 
     def emit(self) -> Task:
-        kernel, code = self._kernel, self._code
-        blocks, tiles = -(-self._patch_count // self._block), self._convolution.plane_count // self._planes
-        with code.loop(kernel.begin, kernel.end) as item:
-            block, tile = code.split(item.index, tiles, blocks)
-            first = code.linear(0, (block, self._block))
-            count = code.generic(
-                "smin", as_value(code.linear(self._patch_count, (first, -1))), literal(I64, self._block)
-            )
-            is_new = code.binary(
-                "or",
-                code.compare("eq", as_value(tile), 0),
-                code.compare("eq", as_value(item.index), kernel.begin),
-            )
-            with (
-                code.when(is_new),
-                code.loop(0, -(-self._depth // self._convolution.lanes)) as plane,
-                code.loop(0, count) as patch,
-            ):
-                self._transform_inputs(first, patch.index, plane.index)
+        """In a band, an item is a row of patches. Otherwise it is one tile of planes for one block."""
+        kernel, code, convolution, size = self._kernel, self._code, self._convolution, self._method.outputs
+        tiles, patches = (
+            convolution.plane_count // self._planes,
+            self._method.patch_count(convolution.contract),
+        )
+        if convolution.is_banded:
+            across = ceil_divide(convolution.width, size)
+            first, stop = (code.linear(0, (row, across)) for row in (kernel.begin, kernel.end))
+            blocks = code.ceil_divide(code.linear(stop, (first, -1)), self._plan.block)
+            self._compute(first, stop, 0, code.linear(0, (blocks, tiles)))
+            return kernel.finish("winograd", patches // across, size)
+        self._compute(0, patches, kernel.begin, kernel.end)
+        return kernel.finish("winograd", ceil_divide(patches, self._plan.block) * tiles)
+
+    def _compute(self, first_patch: Index, stop_patch: Index, begin: Index, end: Index) -> None:
+        """Some of the pairs of a block and a tile of planes, among these patches."""
+        code, tiles = self._code, self._convolution.plane_count // self._planes
+        most_blocks = ceil_divide(self._method.patch_count(self._convolution.contract), self._plan.block)
+        with code.loop(begin, end) as pair:
+            block, tile = code.split(pair.index, tiles, most_blocks)
+            first = code.linear(first_patch, (block, self._plan.block))
+            count = code.minimum(code.linear(stop_patch, (first, -1)), self._plan.block)
+            is_first = code.compare("eq", as_value(pair.index), as_value(begin))
+            with code.when(code.binary("or", code.compare("eq", as_value(tile), 0), is_first)):
+                self._prepare_block(first, count)
             with code.loop(0, self._points) as point:
                 self._multiply(tile, point.index, count)
+            with code.loop(0, count) as patch, code.when(self._guard.is_unsafe(patch.index)):
+                self._sum_directly(first, patch.index, tile)
             with code.loop(0, self._planes) as plane, code.loop(0, count) as patch:
-                self._transform_outputs(first, patch.index, tile, plane.index)
-        return kernel.finish("winograd", blocks * tiles)
+                self._write_outputs(first, patch.index, tile, plane.index)
 
-    def _locate(self, patch: Index) -> tuple[Index, list[Index], list[Index]]:
-        """(batch, corner, where the corner would be). The last patches move back to stay inside."""
+    def _prepare_block(self, first: Index, count: Index) -> None:
+        code, planes = self._code, ceil_divide(self._depth, self._convolution.lanes)
+        with code.loop(0, count) as patch:
+            self._guard.clear(patch.index)
+        with code.loop(0, planes) as plane, code.loop(0, count) as patch:
+            self._transform_inputs(first, patch.index, plane.index)
+        with code.loop(0, count) as patch:
+            self._guard.judge(patch.index)
+
+    def _locate(self, first: Index, patch: Index) -> _Patch:
         code, convolution, size = self._code, self._convolution, self._method.outputs
         extents = convolution.height, convolution.width
-        down, across = (-(-extent // size) for extent in extents)
-        rest, column = code.split(patch, across, convolution.batch * down)
-        batch, row = code.split(rest, down, convolution.batch)
-        nominal = [code.linear(0, (index, size)) for index in (row, column)]
-        corner = [
-            code.generic("smin", as_value(start), literal(I64, extent - size)) if extent % size else start
-            for start, extent in zip(nominal, extents, strict=True)
-        ]
-        return batch, corner, nominal
+        down, across = (ceil_divide(extent, size) for extent in extents)
+        rest, column = code.split(code.linear(first, (patch, 1)), across, convolution.batch * down)
+        image, row = code.split(rest, down, convolution.batch)
+        unmoved = tuple(code.linear(0, (index, size)) for index in (row, column))
+        corner = tuple(
+            code.minimum(start, extent - size) if extent % size else start
+            for start, extent in zip(unmoved, extents, strict=True)
+        )
+        return _Patch(image, corner, unmoved)
 
     def _weighted(self, terms: Sequence[tuple[float, Value]]) -> Value:
-        code = self._code
-        (factor, total), *rest = sorted(
-            (term for term in terms if abs(term[0]) > 1e-9), key=lambda term: term[0] != 1
-        )
+        """The sum of factor * value. A term whose factor is 1 starts it, which saves a multiply."""
+        code, present = self._code, [(factor, value) for factor, value in terms if abs(factor) > 1e-9]
+        (factor, total), *rest = sorted(present, key=lambda term: term[0] != 1)
         total = total if factor == 1 else code.binary("fmul", total, float(np.float32(factor)))
         for factor, value in rest:
             if abs(factor) == 1:
                 total = code.binary("fadd" if factor > 0 else "fsub", total, value)
             else:
-                total = multiply_add(
-                    code,
-                    self._convolution.target,
-                    value,
-                    literal(value.type, float(np.float32(factor))),
-                    total,
-                )
+                rounded = literal(value.type, float(np.float32(factor)))
+                total = multiply_add(code, self._convolution.target, value, rounded, total)
         return total
-
-    def _both_ways(
-        self, transform: Callable[[Weighted, Sequence[Value]], list[Value]], load: Callable[[int, int], Value]
-    ) -> Iterator[list[Value]]:
-        """Transform a patch along its columns, and yield its rows as each is transformed in turn."""
-        size = range(self._method.inputs)
-        columns = [transform(self._weighted, [load(row, column) for row in size]) for column in size]
-        return (transform(self._weighted, row) for row in zip(*columns, strict=True))
 
     def _transform_inputs(self, first: Index, patch: Index, plane: Index) -> None:
         code, convolution, source = self._code, self._convolution, self._convolution.source
-        batch, (y, x), _ = self._locate(code.linear(first, (patch, 1)))
-        corner = code.offset(
-            self._source,
-            code.linear(
-                convolution.origin,
-                (batch, source.image_pitch),
-                (plane, convolution.vector_pitch),
-                (y, source.row_pitch),
-                (x, source.block),
-            ),
-            4,
+        image, (y, x), _ = self._locate(first, patch)
+        element = code.linear(
+            convolution.origin,
+            (image, source.image_pitch),
+            (plane, convolution.vector_pitch),
+            (y, source.row_pitch),
+            (x, source.block),
         )
-        target = code.offset(
-            self._inputs, code.linear(0, (patch, self._patch_bytes), (plane, self._vector_bytes))
-        )
+        corner, size = code.offset(self._source, element, 4), range(self._method.inputs)
 
         def load(row: int, column: int) -> Value:
             return code.load_fixed(self._vector, corner, 4 * (row * source.row_pitch + column * source.block))
 
-        for point, value in enumerate(
-            itertools.chain.from_iterable(self._both_ways(self._method.transform_inputs, load))
-        ):
-            code.store(value, target, point * self._input_pitch)
+        columns = []
+        for column in size:
+            columns.append(self._method.transform_inputs(self._weighted, [load(row, column) for row in size]))
+            if column % 2:
+                self._guard.add_columns(patch, plane, column // 2, load)
+        offset = code.linear(0, (patch, self._plan.patch_bytes), (plane, self._vector_bytes))
+        rows = (self._method.transform_inputs(self._weighted, row) for row in zip(*columns, strict=True))
+        for point, value in enumerate(itertools.chain.from_iterable(rows)):
+            code.store(value, code.offset(self._inputs, offset), point * self._input_pitch)
 
-    def _multiply(self, tile: Index, point: Index, count: Value) -> None:
-        code, convolution = self._code, self._convolution
-        unit_bytes, span = (
-            self._planes * self._vector_bytes,
-            4 if convolution.target.is_neon and self._depth % 4 == 0 else 1,
-        )
-        step = TileStep(
-            convolution.target,
-            convolution.dot,
-            self._planes,
-            tuple(range(0, 4 * span, 4)),
-            self._patch_bytes,
-            unit_bytes,
-            self._vector_bytes,
-        )
+    def _multiply(self, tile: Index, point: Index, count: Index) -> None:
+        """A short last block fills its last tile with stale patches, whose sums nobody reads."""
+        code, plan = self._code, self._plan
+        unit_bytes = self._planes * self._vector_bytes
         weights = code.offset(
             self._weights, code.linear(point, (tile, self._points)), self._depth * unit_bytes
         )
+        is_only_block = plan.block == self._method.patch_count(self._convolution.contract)
         done = 0
-        for patches, rounds in pieces(self._block, self._tile_patches):
-            # A last block that is short of patches multiplies what an earlier one left, at worst.
-            needed = (
-                code.binary("udiv", code.binary("add", count, patches - 1), patches)
-                if self._block < self._patch_count
-                else rounds
-            )
-            with code.loop(0, needed) as group:
-                patch = code.linear(done, (group.index, patches))
-                inputs = code.offset(
-                    self._inputs, code.linear(0, (point, self._input_pitch), (patch, self._patch_bytes))
-                )
-                with (
-                    code.rereading(),
-                    code.loop(
-                        0, self._depth // span, [zero(self._vector)] * (patches * self._planes)
-                    ) as loop,
-                ):
-                    step.emit(
-                        code,
-                        loop.carried,
-                        code.offset(inputs, loop.index, 4 * span),
-                        code.offset(weights, loop.index, span * unit_bytes),
-                    )
-                sums = code.offset(self._sums, code.linear(0, (point, self._sum_pitch), (patch, unit_bytes)))
-                for cell, value in enumerate(loop.carried):
-                    code.store(value, sums, cell * self._vector_bytes)
-            done += patches * rounds
+        for patches, tiles in pieces(plan.block, plan.tile.pixels):
+            is_fixed = is_only_block and not self._convolution.is_banded
+            with code.loop(0, tiles if is_fixed else code.ceil_divide(count, patches)) as group:
+                self._multiply_tile(weights, point, code.linear(done, (group.index, patches)), patches)
+            done += patches * tiles
 
-    def _transform_outputs(self, first: Index, patch: Index, tile: Index, own_plane: Index) -> None:
-        code, method, plane = self._code, self._method, self._code.linear(own_plane, (tile, self._planes))
-        sums = code.offset(self._sums, code.linear(own_plane, (patch, self._planes)), self._vector_bytes)
-        bias = code.load_fixed(self._vector, code.offset(self._start, plane, self._vector_bytes))
-        rows = list(
-            self._both_ways(
-                method.transform_outputs,
-                lambda row, column: code.load(
-                    self._vector, sums, (row * method.inputs + column) * self._sum_pitch
-                ),
-            )
+    def _multiply_tile(self, weights: Value, point: Index, patch: Index, patches: int) -> None:
+        code, plan, tile = self._code, self._plan, Tile(patches, self._planes)
+        span = plan.microkernel.span_for(plan.tile, 4 if self._depth % 4 == 0 else 1, shares_inputs=False)
+        unit_bytes = self._planes * self._vector_bytes
+        round_ = Round(tile, tuple(range(0, 4 * span, 4)), plan.patch_bytes, self._vector_bytes, self._planes)
+        inputs = code.offset(
+            self._inputs, code.linear(0, (point, self._input_pitch), (patch, plan.patch_bytes))
         )
-        self._doubt_unless_finite([rows[row][column] for row in (0, -1) for column in (0, -1)])
-        rows = [[code.binary("fadd", value, bias) for value in row] for row in rows]
-        batch, (y, x), nominal = self._locate(code.linear(first, (patch, 1)))
+        with (
+            code.rereading(),
+            code.loop(0, self._depth // span, [zero(self._vector)] * tile.sum_count) as loop,
+        ):
+            operands = (
+                code.offset(inputs, loop.index, 4 * span),
+                code.offset(weights, loop.index, span * unit_bytes),
+            )
+            plan.microkernel.emit(code, round_, loop.carried, *operands)
+        sums = self._sums_at(point, patch)
+        for cell, value in enumerate(loop.carried):
+            code.store(value, sums, cell * self._vector_bytes)
+
+    def _sums_at(self, point: Index, patch: Index, plane: Index = 0) -> Value:
+        vector = self._code.linear(plane, (patch, self._planes))
+        offset = self._code.linear(0, (point, self._sum_pitch), (vector, self._vector_bytes))
+        return self._code.offset(self._sums, offset)
+
+    def _sum_directly(self, first: Index, patch: Index, tile: Index) -> None:
+        """Put a patch's finished sums, pixel by pixel, in place of its first points."""
+        code, size = self._code, self._method.outputs
+        image, (y, x), _ = self._locate(first, patch)
+        with code.loop(0, size) as row:
+            corner = Corner(image, code.linear(y, (row.index, 1)), x, code.linear(0, (tile, self._planes)))
+            sums = self._direct.sums(tile, corner, self._direct_tile)
+            start = self._sums_at(code.linear(0, (row.index, size)), patch)
+            for value, (column, plane) in zip(sums, np.ndindex(size, self._planes), strict=True):
+                code.store(value, start, column * self._sum_pitch + plane * self._vector_bytes)
+
+    def _write_outputs(self, first: Index, patch: Index, tile: Index, own_plane: Index) -> None:
+        code, method, plane = self._code, self._method, self._code.linear(own_plane, (tile, self._planes))
+        sums = self._sums_at(0, patch, own_plane)
+
+        def load(point: int) -> Value:
+            return code.load(self._vector, sums, point * self._sum_pitch)
+
+        def transformed() -> list[Value]:
+            bias = code.load_fixed(self._vector, code.offset(self._start, plane, self._vector_bytes))
+            columns = [
+                method.transform_outputs(
+                    self._weighted, list(map(load, range(x, self._points, method.inputs)))
+                )
+                for x in range(method.inputs)
+            ]
+            rows = (method.transform_outputs(self._weighted, row) for row in zip(*columns, strict=True))
+            return [code.binary("fadd", value, bias) for row in rows for value in row]
+
+        def direct() -> list[Value]:
+            return list(map(load, range(method.outputs**2)))
+
+        pixels = code.choose(self._guard.is_unsafe(patch), direct, transformed)
+        place, last_plane = self._locate(first, patch), self._convolution.plane_count - 1
         for finisher, predicate in zip(self._finishers, ("ne", "eq"), strict=False):
             with ExitStack() as stack:
-                if len(self._finishers) > 1:
-                    stack.enter_context(
-                        code.when(code.compare(predicate, as_value(plane), self._convolution.plane_count - 1))
-                    )
-                self._finish(finisher, Corner(batch, y, x, plane), nominal, rows)
+                if len(self._finishers) > 1:  # the second is for the last plane
+                    stack.enter_context(code.when(code.compare(predicate, as_value(plane), last_plane)))
+                self._finish(finisher, place, plane, pixels)
 
-    def _doubt_unless_finite(self, corners: list[Value]) -> None:
-        """Every product has a part in some corner of the patch."""
-        code = self._code
-        is_odd = code.compare(
-            "uge", code.generic("fabs", self._weighted([(1, corner) for corner in corners])), 2.0**120
-        )
-        with code.when(code.any(is_odd)):
-            code.store(literal(I32, 1), self._doubt)
-
-    def _finish(
-        self, finisher: Finisher, corner: Corner, nominal: list[Index], rows: list[list[Value]]
-    ) -> None:
+    def _finish(self, finisher: Finisher, patch: _Patch, plane: Index, pixels: list[Value]) -> None:
         """A patch that has moved back leaves what it overlaps to its neighbour, or threads would race."""
         code, size = self._code, self._method.outputs
         overlaps = [-extent % size for extent in (self._convolution.height, self._convolution.width)]
-        spans = [[(range(overlap), True), (range(overlap, size), False)] for overlap in overlaps]
-        for (down, may_overlap_above), (across, may_overlap_left) in itertools.product(*spans):
+        parts = [[part for part in (range(overlap), range(overlap, size)) if part] for overlap in overlaps]
+        for down, across in itertools.product(*parts):
             with ExitStack() as stack:
-                for is_doubtful, start, wanted in zip(
-                    (may_overlap_above, may_overlap_left), (corner.y, corner.x), nominal, strict=True
-                ):
-                    if is_doubtful and down and across:
-                        stack.enter_context(code.when(code.compare("eq", as_value(start), as_value(wanted))))
-                finisher.finish(corner, [[Sum(rows[y][x], y, x, 0) for x in across] for y in down])
+                for part, start, unmoved in zip((down, across), patch.corner, patch.unmoved, strict=True):
+                    if part.stop < size:
+                        stack.enter_context(code.when(code.compare("eq", as_value(start), as_value(unmoved))))
+                rows = [[Sum(pixels[y * size + x], y, x, 0) for x in across] for y in down]
+                y, x = patch.corner
+                finisher.finish(Corner(patch.image, y, x, plane), rows)

@@ -6,8 +6,9 @@ import math
 
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.kernel import Kernel
-from litekiln.kernels.cpu.loops.lanes import Positions, item_count, over_items
+from litekiln.kernels.cpu.loops.lanes import Positions
 from litekiln.kernels.cpu.loops.nest import Loop, Nest, Strides
+from litekiln.kernels.cpu.loops.region import Region
 from litekiln.kernels.cpu.vectors.evaluator import Point, Position, Vectors
 from litekiln.kernels.cpu.vectors.stores import is_plain_copy
 from litekiln.kernels.ir.buffer import Buffer
@@ -28,16 +29,15 @@ def is_long_copy(value: Expr, dtype: DType, strides: Strides, loops: list[Loop])
     return extent * dtype.size >= _LONG_COPY_BYTES and is_bytes and is_dense
 
 
-def copy_runs(kernel: Kernel, storage: Buffer, box: Nest, loops: list[Loop]) -> int:
-    """Returns the item count: of the runs, or of the elements of the only one."""
+def copy_runs(region: Region, storage: Buffer, box: Nest, loops: list[Loop]) -> None:
     *outer, run = loops
-    if not outer:
-        count = kernel.code.binary("sub", kernel.end, kernel.begin)
-        _copy(kernel, storage, box, {run.axis: Position(kernel.begin)}, count)
-        return run.extent
-    with over_items(kernel, outer) as positions:
-        _copy(kernel, storage, box, positions, run.extent)
-    return item_count(outer)
+    if outer:
+        with region.over(outer) as positions:
+            _copy(region.kernel, storage, box, positions, run.extent)
+        return
+    with region.part_of(run.extent) as (positions, start, stop):
+        count = region.code.linear(stop, (start, -1))
+        _copy(region.kernel, storage, box, {**positions, run.axis: Position(start)}, count)
 
 
 def _copy(kernel: Kernel, storage: Buffer, box: Nest, positions: Positions, count: Index) -> None:

@@ -1,34 +1,62 @@
-"""Fills the halo of an image. The arena is shared, so that is done before each time that it is written."""
+"""Kernels that maintain the memory round an image's pixels: its halo, and the rows that a band keeps."""
 
 from __future__ import annotations
 
-from litekiln.kernels.cpu.contraction.choose_tile import pieces
-from litekiln.kernels.cpu.kernel import Kernel, Task, Workshop, stored_type
+from litekiln.graph.integers import pieces
+from litekiln.kernels.cpu.kernel import Kernel, KernelContext, Task
+from litekiln.kernels.cpu.planning.schedule import Slide
+from litekiln.kernels.cpu.targets.element_types import stored_type
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.llvm.function import as_value
-from litekiln.kernels.llvm.values import Value, literal
+from litekiln.kernels.llvm.function import Index, as_value
+from litekiln.kernels.llvm.values import I1, VOID, Value, literal
 
 
-def schedule_halo(workshop: Workshop, buffer: Buffer) -> Task:
-    kernel, layout = Kernel(workshop), workshop.memory.image_layout(buffer)
-    code, size, (batch, height, width, _) = kernel.code, buffer.dtype.size, buffer.shape
-    storage, row = kernel.pointer(workshop.memory.storage(buffer)), width * layout.block
+def emit_halo(context: KernelContext, buffer: Buffer, is_banded: bool) -> Task:
+    """The arena is shared, so a halo is filled each time that its image is written.
 
-    def fill(pointer: Value, first: int, count: int) -> None:
-        for lanes, rounds in pieces(count, workshop.target.vector_bytes // size):
+    The items are rows, those above and below the image included.
+    """
+    kernel, layout = Kernel(context), context.memory.image_layout(buffer)
+    code, size, (batch, height, width, _), halo = kernel.code, buffer.dtype.size, buffer.shape, layout.halo
+    storage, pixels = kernel.pointer(context.memory.storage(buffer)), width * layout.block
+    rows = halo.top + height + halo.bottom
+
+    def fill(row: Value, start: int, stop: int) -> None:
+        for lanes, rounds in pieces(stop - start, context.target.vector_bytes // size):
             with code.loop(0, rounds) as loop:
-                value = literal(stored_type(buffer.dtype).vector(lanes), layout.halo.fill)
-                code.store(value, code.offset(pointer, loop.index, lanes * size), first * size)
-            first += lanes * rounds
+                value = literal(stored_type(buffer.dtype).vector(lanes), halo.fill)
+                code.store(value, code.offset(row, loop.index, lanes * size), start * size)
+            start += lanes * rounds
 
-    # Threads share out the rows, as they do in the kernel that writes the image.
-    with code.loop(0, layout.plane_count) as planes, code.loop(kernel.begin, kernel.end) as rows:
-        image, y = code.split(rows.index, height, batch)
-        start = code.linear(0, (image, layout.image_pitch), (planes.index, layout.plane_pitch))
-        plane = code.offset(storage, start, size)
-        with code.when(code.compare("eq", as_value(y), 0)):
-            fill(plane, 0, layout.start)
-        fill(code.offset(plane, y, layout.row_pitch * size), layout.start + row, layout.row_pitch - row)
-        with code.when(code.compare("eq", as_value(y), height - 1)):
-            fill(plane, layout.start + height * layout.row_pitch, layout.halo.bottom * layout.row_pitch)
-    return kernel.finish("halo", batch * height)
+    def fill_row(plane: Index, item: Index) -> None:
+        image, number = code.split(item, rows, batch)
+        y = as_value(code.linear(-halo.top, (number, 1)))
+        start = code.linear(layout.start, (image, layout.image_pitch), (plane, layout.plane_pitch))
+        row = code.offset(storage, code.linear(start, (y, layout.row_pitch)), size)
+        # A row's left halo is the gap after the row above it, which a band may not have.
+        with code.when(code.compare("eq", as_value(number), kernel.begin if is_banded else 0)):
+            fill(row, -halo.left * layout.block, 0)
+        with code.when(code.compare("uge", y, height)):
+            fill(row, 0, pixels)
+        fill(row, pixels, layout.row_pitch)
+
+    with code.loop(0, layout.plane_count) as plane, code.loop(kernel.begin, kernel.end) as item:
+        fill_row(plane.index, item.index)
+    return kernel.finish("halo", batch * rows, first_row=-halo.top)
+
+
+def emit_slide(context: KernelContext, slide: Slide) -> Task:
+    """Its items are the chain's: those of the band that has just been done."""
+    kernel, layout = Kernel(context), context.memory.image_layout(slide.buffer)
+    code, size, left = kernel.code, slide.buffer.dtype.size, layout.halo.left * layout.block
+    storage = kernel.pointer(context.memory.storage(slide.buffer))
+    first = layout.start + slide.rows.start * layout.row_pitch - left
+    byte_count = as_value((len(slide.rows) * layout.row_pitch + left) * size)
+    with code.loop(0, layout.plane_count) as plane:
+        start = code.linear(first, (plane.index, layout.plane_pitch))
+        target, source = (
+            code.offset(storage, code.linear(start, (item, slide.rate * layout.row_pitch)), size)
+            for item in (kernel.begin, kernel.end)
+        )
+        code.call("llvm.memmove.p0.p0.i64", VOID, target, source, byte_count, literal(I1, False))
+    return kernel.finish("slide", 0)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from litekiln.kernels.cpu.kernel import Kernel
+from litekiln.graph.integers import ceil_divide
 from litekiln.kernels.cpu.loops.nest import Loop, Strides
 from litekiln.kernels.cpu.vectors.access import is_compact
 from litekiln.kernels.cpu.vectors.evaluator import Point, Position
@@ -17,7 +17,6 @@ from litekiln.kernels.llvm.function import Function, Index
 from litekiln.kernels.llvm.values import Value
 
 Positions = Mapping[Expr, Position]
-ENOUGH_ITEMS = 32  # for the threads to share
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Lanes:
 
     @property
     def vector_count(self) -> int:
-        return -(-self.extent // self.pace)
+        return ceil_divide(self.extent, self.pace)
 
     def count(self, rounds: int) -> int:
         return rounds * math.prod(loop.extent for loop in self.inner)
@@ -109,56 +108,3 @@ def nested_loops(
         ) as inside:
             yield inside
         loop.carried = list(carried)
-
-
-def item_count(loops: Sequence[Loop]) -> int:
-    return math.prod(loop.extent for loop in _shared_loops(loops))
-
-
-def _shared_loops(loops: Sequence[Loop]) -> Sequence[Loop]:
-    sizes = itertools.accumulate((loop.extent for loop in loops), lambda a, b: a * b)
-    return loops[: next((count for count, size in enumerate(sizes, 1) if size >= ENOUGH_ITEMS), len(loops))]
-
-
-@contextmanager
-def over_items(kernel: Kernel, loops: Sequence[Loop]) -> Iterator[Positions]:
-    """Run the kernel's share of the loops. Its items are the rounds of the first few together."""
-    code, shared = kernel.code, _shared_loops(loops)
-    with ExitStack() as stack:
-        positions = {}
-        if shared:
-            rest = stack.enter_context(code.loop(kernel.begin, kernel.end)).index
-            assert isinstance(rest, Value)
-            for loop in reversed(shared[1:]):
-                positions[loop.axis] = Position(code.binary("urem", rest, loop.extent))
-                rest = code.binary("udiv", rest, loop.extent)
-            positions[shared[0].axis] = Position(rest)
-        yield stack.enter_context(nested_loops(code, loops[len(shared) :], positions, []))
-
-
-def in_groups(kernel: Kernel, lanes: Lanes, unroll: int) -> tuple[int, Iterator[list[Point]]]:
-    """(item count, the groups of `unroll` vectors, each yielded inside the loops that reach it)."""
-    rounds = unroll * lanes.pace
-    whole, rest = divmod(lanes.extent, rounds)
-    shares_groups = item_count(lanes.outer) < ENOUGH_ITEMS // 2 and whole > item_count(lanes.outer)
-    code = kernel.code
-
-    def within(positions: Positions) -> Iterator[list[Point]]:
-        if whole:
-            with code.loop(*((kernel.begin, kernel.end) if shares_groups else (0, whole))) as loop:
-                yield lanes.points(positions, code.linear(0, (loop.index, rounds)), rounds)
-        if rest:
-            with ExitStack() as stack:
-                if shares_groups:
-                    stack.enter_context(code.when(code.compare("eq", kernel.end, whole)))
-                yield lanes.points(positions, whole * rounds, rest)
-
-    def groups() -> Iterator[list[Point]]:
-        with (
-            nested_loops(code, lanes.outer, {}, [])
-            if shares_groups
-            else over_items(kernel, lanes.outer) as positions
-        ):
-            yield from within(positions)
-
-    return whole if shares_groups else item_count(lanes.outer), groups()

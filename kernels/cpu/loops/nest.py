@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from litekiln.kernels.ir.expression import INT32, Expr, axis, linear_form
+from litekiln.kernels.ir.indexing import where_test_changes
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.traversal import loads, substitute, walk
 
 # A last axis this short is not cut: a vector holds it whole, with each lane at a known place.
 LONGEST_UNCUT_AXIS = 4
+_TESTS = (Op.LESS, Op.LESS_EQUAL, Op.MAXIMUM, Op.MINIMUM, Op.ABSOLUTE)
 _MOST_AXES = 40
 _MOST_NODES = 2500  # in all the boxes together, which bounds compile time
 
@@ -26,6 +28,8 @@ class Nest:
     roots: tuple[Expr, ...]
     outer: tuple[Expr, ...]
     folded: tuple[Expr, ...] = ()
+    starts: Mapping[int, int] = field(default_factory=dict)  # by position: how much was cut off each axis
+    untiled: int | None = None  # the position of an axis that must stay one loop
 
     @staticmethod
     def over(roots: Sequence[Expr], outer: Iterable[Expr], folded: Iterable[Expr] = ()) -> Nest:
@@ -37,19 +41,30 @@ class Nest:
         def swapped(indices: tuple[Expr, ...]) -> Iterable[Expr]:
             return (item for index in indices for item in (new if index is old else [index]))
 
-        return Nest.over(
-            [substitute(root, {old: value}) for root in self.roots], swapped(self.outer), swapped(self.folded)
+        roots = tuple(substitute(root, {old: value}) for root in self.roots)
+        return replace(
+            self, roots=roots, outer=_varying(swapped(self.outer)), folded=_varying(swapped(self.folded))
         )
+
+    def axis_at(self, position: int) -> Expr | None:
+        """None if its extent is 1."""
+        return next((index for index in self.outer if index.detail == position), None)
+
+    def span(self, position: int) -> range:
+        """The box's share of an axis of the output that has not been tiled."""
+        start, index = self.starts.get(position, 0), self.axis_at(position)
+        return range(start, start + (1 if index is None else extent_of(index)))
 
     def resized(self, old: Expr, start: int, stop: int) -> Nest:
         new = axis(old.detail, stop - start)
-        return self.reindexed(old, new + start, [new])
+        starts = {**self.starts, old.detail: self.starts.get(old.detail, 0) + start}
+        return replace(self.reindexed(old, new + start, [new]), starts=starts)
 
     def cut(self, index: Expr, at: int) -> list[Nest]:
         return [self.resized(index, 0, at), self.resized(index, at, extent_of(index))]
 
     def tiled(self, index: Expr, size: int) -> Nest:
-        unused = max(other.detail for other in self.outer + self.folded) + 1
+        unused = max(self.untiled or 0, *(other.detail for other in self.outer + self.folded)) + 1
         major, minor = axis(index.detail, extent_of(index) // size), axis(unused, size)
         return self.reindexed(index, major * size + minor, [major, minor])
 
@@ -85,19 +100,10 @@ def _find_cut(nest: Nest) -> tuple[Expr, int] | None:
     if len(nest.outer) > 1 and extent_of(nest.outer[-1]) <= LONGEST_UNCUT_AXIS:
         cuttable.remove(nest.outer[-1])
     for part in reversed(walk(*nest.roots)):
-        if (
-            part.op in (Op.LESS, Op.LESS_EQUAL, Op.MAXIMUM, Op.MINIMUM, Op.ABSOLUTE)
-            and part.args[0].dtype is INT32
-        ):
-            terms, offset = linear_form(
-                part.args[0] if part.op is Op.ABSOLUTE else part.args[0] - part.args[1]
-            )
-            if len(terms) == 1 and (index := next(iter(terms))) in cuttable:
-                # The test is factor * index + offset < 0.
-                factor, offset = terms[index], offset - (part.op is Op.LESS_EQUAL)
-                at = -(offset // factor) if factor > 0 else offset // -factor + 1
-                if 0 < at < extent_of(index):
-                    return index, at
+        if part.op in _TESTS and part.args[0].dtype is INT32:
+            change = where_test_changes(part)
+            if change is not None and change[0] in cuttable:
+                return change
     return None
 
 
@@ -113,7 +119,8 @@ def remove_divisions(nest: Nest) -> list[Nest]:
             _split_division(box, box.roots[1:]) if has_room else []
         )
         pending += reversed(parts)
-        done += [] if parts else [box]
+        if not parts:
+            done.append(box)
     return done
 
 
@@ -122,7 +129,7 @@ def _split_division(nest: Nest, roots: Sequence[Expr]) -> list[Nest]:
         if part.op in (Op.FLOOR_DIVIDE, Op.MODULO):
             divisor, (terms, offset) = part.args[1].detail, linear_form(part.args[0])
             index = next(iter(terms), part)
-            if len(terms) == 1 and index.op is Op.AXIS and terms[index] == 1:
+            if len(terms) == 1 and index.op is Op.AXIS and terms[index] == 1 and index.detail != nest.untiled:
                 parts = _split_axis(nest, index, divisor, offset % divisor)
                 if parts:
                     return parts

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from functools import reduce
 
-from litekiln.kernels.cpu.kernel import Kernel, Task, Workshop
-from litekiln.kernels.cpu.loops.lanes import Lanes, Positions, in_groups, item_count, nested_loops, over_items
+from litekiln.kernels.cpu.kernel import Kernel, KernelContext, Task
+from litekiln.kernels.cpu.loops.lanes import Lanes, Positions, nested_loops
 from litekiln.kernels.cpu.loops.maps import boxes_for, unroll_for
 from litekiln.kernels.cpu.loops.nest import Loop, Nest, Strides
+from litekiln.kernels.cpu.loops.region import Region
 from litekiln.kernels.cpu.vectors.access import lane_mask
 from litekiln.kernels.cpu.vectors.evaluator import Point, Position, Vectors
 from litekiln.kernels.cpu.vectors.stores import Store
@@ -21,19 +22,20 @@ from litekiln.kernels.llvm.values import Value
 _LARGEST_SHORT_ROW = 160  # in nodes, which are emitted once for each lane
 
 
-def schedule_reduce(workshop: Workshop, step: Reduce) -> list[Task]:
+def emit_reduce(context: KernelContext, step: Reduce, is_banded: bool) -> list[Task]:
     folded = axes(step.extents, first=step.output.rank)
-    boxes = boxes_for(workshop, step.output, [step.value, step.epilogue], folded)
-    return [_Reduction(workshop, step, workshop.memory.storage(step.output), box).emit() for box in boxes]
+    boxes = boxes_for(context, step.output, [step.value, step.epilogue], is_banded, folded)
+    return [_Reduction(context, step, context.memory.storage(step.output), box).emit() for box in boxes]
 
 
 class _Reduction:
-    def __init__(self, workshop: Workshop, step: Reduce, storage: Buffer, box: Nest) -> None:
-        self._step, self._box, self._kernel = step, box, Kernel(workshop)
+    def __init__(self, context: KernelContext, step: Reduce, storage: Buffer, box: Nest) -> None:
+        self._step, self._box, self._kernel = step, box, Kernel(context)
+        self._region = Region(self._kernel, box)
         address, self._element, self._epilogue = box.roots
         self._kernel.pointer(storage)
         self._kernel.prepare_for(box.roots)
-        self._code, self._vectors = self._kernel.code, Vectors(self._kernel, workshop.target.lanes)
+        self._code, self._vectors = self._kernel.code, Vectors(self._kernel, context.target.lanes)
         self._store = Store(self._vectors, storage, address, self._epilogue)
         self._strides = Strides(address, box.roots[1:])
         self._unroll = unroll_for(self._store, self._element)
@@ -45,31 +47,30 @@ class _Reduction:
 
     def emit(self) -> Task:
         leader = self._leading_address()
-        outer = self._strides.merged(self._box.outer)
+        outer = self._strides.merged(self._region.axes)
         folded = sorted(self._box.folded, key=lambda index: -abs(leader.get(index, 0)))
         loops = self._strides.merged(self._box.folded if self._step.is_ordered else folded)
         lanes = self._vectors.lanes
-        is_along = (
-            not self._step.is_ordered
-            and bool(loops)
-            and (not outer or (abs(leader.get(loops[-1].axis, 0)) == 1 and leader.get(outer[-1].axis) != 1))
-        )
-        if not is_along:
-            return self._kernel.finish("reduce", self._fold_across(outer, loops))
+        if not self._runs_along_folded_axes(leader, outer, loops):
+            self._fold_across(outer, loops)
+            return self._region.finish("reduce")
         row = Lanes.plan(loops, Strides(None, [self._element]), leader, lanes)
         size = row.vector_count * len(walk(self._element))
         if outer and outer[-1].extent >= lanes and not row.outer and size <= _LARGEST_SHORT_ROW:
-            return self._kernel.finish("reduce", self._fold_short_rows(outer, row))
-        with over_items(self._kernel, outer) as positions:
-            self._fold_along(row, positions)
-        return self._kernel.finish("reduce", item_count(outer))
+            self._fold_short_rows(outer, row)
+        else:
+            with self._region.over(outer) as positions:
+                self._fold_along(row, positions)
+        return self._region.finish("reduce")
 
-    def _fold_across(self, outer: list[Loop], loops: list[Loop]) -> int:
-        lanes = self._vectors.lanes
-        total, groups = in_groups(
-            self._kernel, Lanes.plan(outer, self._strides, self._strides.addresses[0], lanes), self._unroll
-        )
-        for points in groups:
+    def _runs_along_folded_axes(self, leader: Terms, outer: list[Loop], folded: list[Loop]) -> bool:
+        if self._step.is_ordered or not folded:
+            return False
+        return not outer or (abs(leader.get(folded[-1].axis, 0)) == 1 and leader.get(outer[-1].axis) != 1)
+
+    def _fold_across(self, outer: list[Loop], loops: list[Loop]) -> None:
+        lanes = Lanes.plan(outer, self._strides, self._strides.addresses[0], self._vectors.lanes)
+        for points in self._region.groups(lanes, self._unroll):
             totals = [self._identity()] * len(points)
             with nested_loops(self._code, loops, {}, totals) as inner:
                 shifted = [Point({**point.positions, **inner}, point.count) for point in points]
@@ -77,13 +78,11 @@ class _Reduction:
             self._store.emit(
                 [self._with_total(point, value) for point, value in zip(points, totals, strict=True)]
             )
-        return total
 
-    def _fold_short_rows(self, outer: list[Loop], row: Lanes) -> int:
+    def _fold_short_rows(self, outer: list[Loop], row: Lanes) -> None:
         """A vector's worth of rows share the work of folding their lanes, and the epilogue."""
         lanes, axis = self._vectors.lanes, outer[-1].axis
-        total, groups = in_groups(self._kernel, Lanes(outer[:-1], outer[-1], [], lanes), 1)
-        for (point,) in groups:
+        for (point,) in self._region.groups(Lanes(outer[:-1], outer[-1], [], lanes), 1):
             base, offset, _ = point.position(axis)
             places = ({**point.positions, axis: Position(base, offset + lane)} for lane in range(point.count))
             totals = [
@@ -95,10 +94,9 @@ class _Reduction:
                 pairs = zip(totals[::2], totals[1::2], strict=True)
                 totals = [self._combine(*self._code.unzip(*pair)) for pair in pairs]
             self._store.emit([self._with_total(point, totals[0])])
-        return total
 
     def _leading_address(self) -> Terms:
-        """That of the largest buffer read."""
+        """The address of the load from the largest buffer, whose order in memory the loops follow."""
         reads = loads(self._element)
         return linear_form(max(reads, key=lambda read: read.detail.size).args[0])[0] if reads else {}
 

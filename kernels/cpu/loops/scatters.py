@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import math
 
-from litekiln.kernels.cpu.kernel import Kernel, Task, Workshop
+from litekiln.kernels.cpu.kernel import Kernel, KernelContext, Task
 from litekiln.kernels.cpu.loops.lanes import Lanes, Positions, nested_loops
 from litekiln.kernels.cpu.loops.nest import Loop, Nest, Strides
 from litekiln.kernels.cpu.vectors.evaluator import Point, Vectors
 from litekiln.kernels.cpu.vectors.stores import Store
-from litekiln.kernels.cpu.vectors.strength_reduce import cheapen
+from litekiln.kernels.cpu.vectors.strength_reduce import strength_reduce
 from litekiln.kernels.ir.expression import BOOL, Expr, axes, cast, check, load
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.primitives import Scatter
 from litekiln.kernels.ir.traversal import walk
 
 
-def schedule_scatter(workshop: Workshop, step: Scatter) -> list[Task]:
+def emit_scatter(context: KernelContext, step: Scatter) -> list[Task]:
     if not math.prod(step.extents):
         return []
-    kernel, storage = Kernel(workshop), workshop.memory.storage(step.output)
+    kernel, storage = Kernel(context), context.memory.storage(step.output)
     is_inside, address, value = (
-        workshop.memory.flattened(cheapen(root, workshop.target)) for root in _guarded(step)
+        context.memory.flattened(strength_reduce(root, context.target)) for root in _guarded(step)
     )
     if step.accumulates:
         old = load(storage, [address])
         value = cast(old | value if value.dtype is BOOL else old + value, storage.dtype)
     kernel.pointer(storage)
     kernel.prepare_for([is_inside, address, value])
-    strides, vectors = Strides(address, [is_inside, value]), Vectors(kernel, workshop.target.lanes)
+    strides, vectors = Strides(address, [is_inside, value]), Vectors(kernel, context.target.lanes)
     loops = strides.merged(Nest.over([], axes(step.extents)).outer)
     is_run = bool(loops) and _is_run(loops[-1], strides, is_inside)
     store = Store(vectors, storage, address, value)
@@ -47,11 +47,7 @@ def schedule_scatter(workshop: Workshop, step: Scatter) -> list[Task]:
 
 def _guarded(step: Scatter) -> tuple[Expr, Expr, Expr]:
     """(whether to write, where, what). Checks apply to the points that write nothing, too."""
-    position = step.position
-    if position.op is Op.SELECT and position.args[2].is_constant and position.args[2].detail == -1:
-        is_inside, position = position.args[:2]
-    else:
-        is_inside = (position >= 0) & (position < step.output.size)
+    is_inside, position = step.guarded_position()
     for part in walk(position, step.value):
         if part.op is Op.CHECK:
             is_inside = check(part.args[0], is_inside, part.detail)

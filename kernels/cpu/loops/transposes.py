@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from litekiln.kernels.cpu.kernel import Kernel, stored_type
-from litekiln.kernels.cpu.loops.lanes import item_count, over_items
+from litekiln.graph.integers import ceil_divide
 from litekiln.kernels.cpu.loops.nest import Loop, Strides
+from litekiln.kernels.cpu.loops.region import Region
+from litekiln.kernels.cpu.targets.element_types import stored_type
 from litekiln.kernels.cpu.vectors.access import is_compact
 from litekiln.kernels.cpu.vectors.evaluator import Point, Position, Vectors
 from litekiln.kernels.cpu.vectors.stores import Store
 from litekiln.kernels.ir.expression import Expr, linear_form
 from litekiln.kernels.ir.traversal import loads, walk
-from litekiln.kernels.llvm.function import Function, Index, as_value
-from litekiln.kernels.llvm.values import I32, I64, Value, literal
+from litekiln.kernels.llvm.function import Function, Index
+from litekiln.kernels.llvm.values import I32, Value
 
 _PIECE_BYTES = 16
 _LARGEST_EXPRESSION = 40  # it is emitted for each element of a piece
@@ -43,21 +44,18 @@ class Transposition:
                 return Transposition(read, [loop for loop in loops[:-1] if loop is not along], across, along)
         return None
 
-    def emit(self, kernel: Kernel, vectors: Vectors, store: Store) -> int:
-        """Returns the item count. A last block moves back to stay inside, and writes some elements again."""
-        code, rows, columns = (
-            kernel.code,
-            min(vectors.lanes, self.across.extent),
-            _PIECE_BYTES // self.read.detail.dtype.size,
-        )
+    def emit(self, region: Region, vectors: Vectors, store: Store) -> None:
+        """A last block moves back to stay inside, and writes some elements again."""
+        code, rows = region.code, min(vectors.lanes, self.across.extent)
+        columns = _PIECE_BYTES // self.read.detail.dtype.size
         # Narrow outputs take several vectors to fill a cache line, so those come first.
         is_along_inner = self.read.detail.dtype.size == 4
         blocks = [
-            Loop(self.across.axis, -(-self.across.extent // rows)),
-            Loop(self.along.axis, -(-self.along.extent // columns)),
+            Loop(self.across.axis, ceil_divide(self.across.extent, rows)),
+            Loop(self.along.axis, ceil_divide(self.along.extent, columns)),
         ]
         loops = self.outer + (blocks if is_along_inner else blocks[::-1])
-        with over_items(kernel, loops) as positions:
+        with region.over(loops) as positions:
             row = _block_start(code, positions[self.across.axis].base, rows, self.across.extent)
             column = _block_start(code, positions[self.along.axis].base, columns, self.along.extent)
             lanes = {self.across.axis: Position(row, 0, tuple(range(rows)))}
@@ -68,7 +66,6 @@ class Transposition:
             for point, stored in zip(points, self._load(vectors, points[0]), strict=True):
                 point.stored[self.read] = stored
             store.emit(points)
-        return item_count(loops)
 
     def _load(self, vectors: Vectors, first: Point) -> list[Value]:
         """The stored elements of each column."""
@@ -91,7 +88,7 @@ class Transposition:
 
 def _block_start(code: Function, number: Index, size: int, extent: int) -> Index:
     start = code.linear(0, (number, size))
-    return code.generic("smin", as_value(start), literal(I64, extent - size)) if extent % size else start
+    return code.minimum(start, extent - size) if extent % size else start
 
 
 def _transpose_fours(code: Function, rows: list[Value]) -> list[Value]:

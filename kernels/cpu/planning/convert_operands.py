@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.planning.operands import PackedContract, dot_for, halo_for, has_fixed_weights
-from litekiln.kernels.cpu.targets.catalogue import Dot, Target
+from litekiln.kernels.cpu.targets.target import Dot, Target
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
 from litekiln.kernels.ir.expression import INT32, Expr, axes, cast, load, total
@@ -20,7 +21,7 @@ from litekiln.kernels.passes.cleanup import redirect_loads
 from litekiln.kernels.passes.loops import copy
 
 
-class _Stager:
+class _Converter:
     """Gives each Contract a private input of the right type, shared among those that can share it."""
 
     def __init__(self, target: Target, primitives: list[Primitive], kept: set[Buffer]) -> None:
@@ -29,26 +30,26 @@ class _Stager:
         self._shared = {self._views.get(buffer, buffer) for buffer in kept}
         self._computed = {buffer for step in primitives for buffer in step.writes} - self._shared
         self._viewed = set(self._views) | set(self._views.values())
-        self._staged: dict[tuple[Buffer, DType, int], Buffer] = {}
+        self._converted: dict[tuple[Buffer, DType, int], Buffer] = {}
         self.replacements: dict[Buffer, tuple[Buffer, int]] = {}
 
-    def stage(self, contract: Contract) -> list[Primitive]:
+    def convert(self, contract: Contract) -> list[Primitive]:
         dot, source = dot_for(contract, self._target), contract.input
         offset, steps = _storage_offset(source.dtype, dot), list[Primitive]()
         key = (source, dot.inputs, contract.input_zero)
         is_private = self._views.get(source, source) in self._computed
         is_ready = source.dtype is dot.inputs and (is_private or _reads_no_further(contract, self._target))
-        if key not in self._staged and not is_ready:
-            self._staged[key] = staged = Buffer(
+        if key not in self._converted and not is_ready:
+            self._converted[key] = converted = Buffer(
                 source.shape, dot.inputs, bounds=_moved_limits(source.dtype, offset)
             )
             value = load(source, axes(source.shape))
             origin = () if source in self._computed else contract.origin  # it will join its producer
-            steps.append(Map(staged, value + offset if offset else value, origin=origin))
+            steps.append(Map(converted, value + offset if offset else value, origin=origin))
             if source in self._computed and source not in self._viewed:
-                self.replacements.setdefault(source, (staged, offset))
-        if key in self._staged:
-            contract = replace(contract, input=self._staged[key], input_zero=contract.input_zero + offset)
+                self.replacements.setdefault(source, (converted, offset))
+        if key in self._converted:
+            contract = replace(contract, input=self._converted[key], input_zero=contract.input_zero + offset)
         return steps + (
             [contract] if has_fixed_weights(contract) else _with_packed_weights(contract, dot, self._target)
         )
@@ -56,7 +57,7 @@ class _Stager:
 
 def _reads_no_further(contract: Contract, target: Target) -> bool:
     """Whether its tile stays inside its input. Past the caller's tensors there may be no memory."""
-    is_pointwise = contract.taps == (1, 1) and contract.groups == 1 and not any(halo_for(contract).sides)
+    is_pointwise = contract.taps == (1, 1) and contract.groups == 1 and not halo_for(contract)
     has_thin_plane = target.is_thin(contract.output.shape[3] % target.lanes)
     is_whole = contract.input.shape[3] % 4 == 0 and not has_thin_plane
     return is_pointwise and is_whole and contract.accumulator.is_float and not contract.input.is_constant
@@ -73,33 +74,33 @@ def _moved_limits(dtype: DType, offset: int) -> tuple[int, int] | None:
     return None if dtype.is_float else (dtype.limits[0] + offset, dtype.limits[1] + offset)
 
 
-def stage_operands(target: Target, primitives: list[Primitive], kept: set[Buffer]) -> list[Primitive]:
-    stager = _Stager(target, primitives, kept)
-    staged = [
+def convert_operands(target: Target, primitives: list[Primitive], kept: set[Buffer]) -> list[Primitive]:
+    converter = _Converter(target, primitives, kept)
+    converted = [
         step
         for primitive in primitives
-        for step in (stager.stage(primitive) if isinstance(primitive, Contract) else [primitive])
+        for step in (converter.convert(primitive) if isinstance(primitive, Contract) else [primitive])
     ]
-    return _read_staged(staged, stager.replacements)
+    return _read_converted(converted, converter.replacements)
 
 
-def _read_staged(
+def _read_converted(
     primitives: list[Primitive], replacements: dict[Buffer, tuple[Buffer, int]]
 ) -> list[Primitive]:
     """Convert right behind the producer and have everyone read the result, so that the original can go."""
-    conversions = {staged for staged, _ in replacements.values()}
+    conversions = {converted for converted, _ in replacements.values()}
     makers = {
         step.output: step for step in primitives if isinstance(step, Map) and step.output in conversions
     }
 
-    def from_staged(part: Expr) -> Expr:
-        staged, offset = replacements[part.detail]
-        return load(staged, part.args) - offset if offset else load(staged, part.args)
+    def from_converted(part: Expr) -> Expr:
+        converted, offset = replacements[part.detail]
+        return load(converted, part.args) - offset if offset else load(converted, part.args)
 
     result: list[Primitive] = []
     for step in primitives:
         if not (isinstance(step, Map) and step.output in conversions):
-            result.append(redirect_loads(step, replacements, from_staged))
+            result.append(redirect_loads(step, replacements, from_converted))
             result += [makers[replacements[buffer][0]] for buffer in step.writes if buffer in replacements]
     return result
 
@@ -111,7 +112,7 @@ def isolate_halos(primitives: list[Primitive], kept: set[Buffer]) -> list[Primit
     fills: dict[Buffer, int] = {}
     result: list[Primitive] = []
     for step in primitives:
-        if isinstance(step, Contract) and any(halo_for(step).sides):
+        if isinstance(step, Contract) and halo_for(step):
             source = step.input
             if source not in free or fills.setdefault(source, step.input_zero) != step.input_zero:
                 step = replace(step, input=replace(source, compute=None))
@@ -129,8 +130,16 @@ def _with_packed_weights(contract: Contract, dot: Dot, target: Target) -> list[P
         value = load_padded(weights, where, contract.weight_zero)
         return value - contract.weight_zero if contract.weight_zero else value
 
-    shape = (batch, -(-outputs // lanes), height, width, -(-depth // dot.depth), lanes, dot.depth)
-    fields = contract.output, contract.input, build.map(shape, dot.weights, packed), contract.window
+    shape = (
+        batch,
+        ceil_divide(outputs, lanes),
+        height,
+        width,
+        ceil_divide(depth, dot.depth),
+        lanes,
+        dot.depth,
+    )
+    packed_weights = build.map(shape, dot.weights, packed)
     epilogue = contract.epilogue
     if contract.input_zero:  # the tile multiplies the stored values, so take the zero point's share back
         extents = shape[2:5] + shape[6:]
@@ -139,13 +148,12 @@ def _with_packed_weights(contract: Contract, dot: Dot, target: Target) -> list[P
             INT32,
             Fold.SUM,
             extents,
-            lambda at, tap: load(fields[2], (at[0], at[1], *tap[:3], at[2], tap[3])),
+            lambda at, tap: load(packed_weights, (at[0], at[1], *tap[:3], at[2], tap[3])),
         )
         image, _, _, channel = axes(contract.output.shape)
         share = load(sums, (image, channel // lanes, channel % lanes)) * contract.input_zero
         epilogue = with_total(epilogue, cast(total(INT32, INT32.limits) - share, contract.accumulator))
     accumulator = INT32 if contract.input_zero else contract.accumulator
-    return [
-        *build.primitives,
-        PackedContract(*fields, accumulator, epilogue, contract.input_zero, origin=contract.origin),
-    ]
+    operands = contract.output, contract.input, packed_weights, contract.window
+    product = PackedContract(*operands, accumulator, epilogue, contract.input_zero, origin=contract.origin)
+    return [*build.primitives, product]

@@ -5,19 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from litekiln.graph.integers import ceil_divide, round_up
 from litekiln.graph.tensor import DType, Shape
 from litekiln.kernels.ir.expression import Expr
 from litekiln.kernels.ir.indexing import flatten
 
 CACHE_LINE = 64
-# Memory that litekiln owns may be read this far before its start and past its end.
-SLACK_BYTES = 2048
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+_SMALL_PLANE_BYTES = 4 * CACHE_LINE
+_LOAD_OFFSET_BYTES = 16  # NEON's loads take offsets in these units
 
 
 @dataclass(frozen=True)
@@ -34,9 +30,12 @@ class Halo:
     def sides(self) -> tuple[int, int, int, int]:
         return self.top, self.bottom, self.left, self.right
 
+    def __bool__(self) -> bool:
+        return any(self.sides)
+
     def joined(self, other: Halo) -> Halo:
         top, bottom, left, right = map(max, self.sides, other.sides)
-        return Halo(top, bottom, left, right, self.fill if any(self.sides) else other.fill)
+        return Halo(top, bottom, left, right, self.fill if self else other.fill)
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,19 @@ class RowMajor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def reach(self) -> int:
+        return self.size
+
+    @property
+    def image_pitch(self) -> int:
+        return math.prod(self.shape[1:])
+
     def position(self, indices: Sequence[Expr]) -> Expr:
         return flatten(indices, self.shape)
+
+    def __str__(self) -> str:
+        return "row-major"
 
 
 @dataclass(frozen=True)
@@ -57,71 +67,62 @@ class Planes:
 
     When a block is as many channels as a vector has lanes, a vector of bytes is four neighbouring
     pixels, whatever the channel count. A row's right halo is also the next row's left one.
+    Distances are in elements.
     """
 
     shape: Shape
-    dtype: DType
     block: int
-    halo: Halo = Halo()
+    halo: Halo
+    start: int  # where a plane's first pixel is
+    row_pitch: int
+    plane_pitch: int
+    image_pitch: int
+
+    @staticmethod
+    def of(shape: Shape, dtype: DType, block: int, halo: Halo, rows_held: int | None = None) -> Planes:
+        """With `rows_held`, each plane has room for only so many rows, those of the halo included."""
+        line, planes = CACHE_LINE // dtype.size, ceil_divide(shape[3], block)
+        gap = max(halo.left, halo.right)
+        row_pitch = (shape[2] + gap) * block
+        if gap and CACHE_LINE % block == 0:
+            row_pitch = round_up(row_pitch, line)
+        rows_above, rows = (halo.top, shape[1] + halo.bottom) if rows_held is None else (0, rows_held)
+        start = round_up(rows_above * row_pitch + halo.left * block, line)
+        plane_pitch = start + rows * row_pitch
+        if planes > 1 and plane_pitch * dtype.size < _SMALL_PLANE_BYTES:
+            plane_pitch = round_up(plane_pitch, _LOAD_OFFSET_BYTES // dtype.size)
+        elif planes > 1:  # an odd number of lines spreads the planes over the cache's sets
+            plane_pitch = round_up(plane_pitch, line) | line
+        return Planes(shape, block, halo, start, row_pitch, plane_pitch, planes * plane_pitch)
 
     @property
     def plane_count(self) -> int:
-        return -(-self.shape[3] // self.block)
-
-    @property
-    def has_halo(self) -> bool:
-        return any(self.halo.sides)
-
-    @cached_property
-    def row_pitch(self) -> int:
-        gap = max(self.halo.left, self.halo.right)
-        pitch = (self.shape[2] + gap) * self.block
-        return self._aligned(pitch) if gap and CACHE_LINE % self.block == 0 else pitch
-
-    @cached_property
-    def start(self) -> int:
-        """Where a plane's first pixel is."""
-        return self._aligned(self.halo.top * self.row_pitch + self.halo.left * self.block)
-
-    @cached_property
-    def plane_pitch(self) -> int:
-        pitch = self.start + (self.shape[1] + self.halo.bottom) * self.row_pitch
-        if self.plane_count == 1:
-            return pitch
-        if pitch * self.dtype.size < 4 * CACHE_LINE:
-            return round_up(pitch, 16 // self.dtype.size)  # NEON's loads take offsets in these units
-        return self._aligned(pitch) | CACHE_LINE // self.dtype.size  # odd lines spread planes over the sets
-
-    @property
-    def image_pitch(self) -> int:
-        return self.plane_count * self.plane_pitch
+        return ceil_divide(self.shape[3], self.block)
 
     @property
     def size(self) -> int:
+        """The elements to set aside."""
         return self.shape[0] * self.image_pitch
 
-    def _aligned(self, elements: int) -> int:
-        return round_up(elements, CACHE_LINE // self.dtype.size)
+    @property
+    def reach(self) -> int:
+        """One more than the greatest position. In a band, the base moves so that those in use are held."""
+        last_plane = (self.shape[0] - 1) * self.image_pitch + (self.plane_count - 1) * self.plane_pitch
+        return last_plane + self.start + (self.shape[1] + self.halo.bottom) * self.row_pitch
 
     def position(self, indices: Sequence[Expr]) -> Expr:
         batch, y, x, channel = indices
-        plane, lane = (
-            (channel // self.block, channel % self.block) if self.plane_count > 1 else (channel * 0, channel)
-        )
-        return self.position_in_plane(batch, plane, y, x) + lane
+        if self.plane_count == 1:
+            return self.position_in_plane(batch, 0, y, x) + channel
+        return self.position_in_plane(batch, channel // self.block, y, x) + channel % self.block
 
-    def is_last_channel(self, position: int) -> bool:
-        plane, rest = divmod(position % self.image_pitch, self.plane_pitch)
-        return plane * self.block + (rest - self.start) % self.block == self.shape[3] - 1
+    def position_in_plane(self, batch: Expr, plane: Expr | int, y: Expr, x: Expr) -> Expr:
+        first_row = batch * self.image_pitch + plane * self.plane_pitch
+        return first_row + y * self.row_pitch + x * self.block + self.start
 
-    def position_in_plane(self, batch: Expr, plane: Expr, y: Expr, x: Expr) -> Expr:
-        return (
-            batch * self.image_pitch
-            + plane * self.plane_pitch
-            + y * self.row_pitch
-            + x * self.block
-            + self.start
-        )
+    def __str__(self) -> str:
+        planes = f"planes of {self.block}" if self.block != self.shape[3] else "row-major"
+        return f"{planes}, halo {self.halo.sides}" if self.halo else planes
 
 
 Layout = RowMajor | Planes

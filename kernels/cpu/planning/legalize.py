@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from litekiln.graph.integers import round_up
 from litekiln.graph.tensor import DType
-from litekiln.kernels.cpu.planning.layout import round_up
 from litekiln.kernels.cpu.planning.operands import halo_for, has_fixed_weights, is_depthwise
-from litekiln.kernels.cpu.targets.catalogue import Target
+from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder, greatest_total, reach
 from litekiln.kernels.ir.expression import INT32, INT64, Expr, axes, cast, load, total
@@ -21,25 +21,25 @@ from litekiln.kernels.ir.traversal import with_total
 LARGEST_DEPTHWISE_WINDOW = 128  # taps; the kernel is unrolled over them
 
 
-def reshape_contracts(target: Target, primitives: list[Primitive], kept: set[Buffer]) -> list[Primitive]:
-    return [step for primitive in primitives for step in _reshaped(primitive, target)]
+def legalize_contracts(target: Target, primitives: list[Primitive], kept: set[Buffer]) -> list[Primitive]:
+    return [step for primitive in primitives for step in _legalized(primitive, target)]
 
 
-def _reshaped(primitive: Primitive, target: Target) -> list[Primitive]:
+def _legalized(primitive: Primitive, target: Target) -> list[Primitive]:
     if not isinstance(primitive, Contract):
         return [primitive]
     if not _suits_a_tile(primitive):
         return [primitive.as_reduce()]
     build, per_group = Builder(primitive.origin), primitive.output.shape[3] // primitive.groups
     if primitive.accumulator is INT64 and _greatest_total(primitive) >= 2**31:
-        _split_words(build, primitive)
+        _split_shorts(build, primitive)
     elif is_depthwise(primitive) and per_group > 1:
         _repeat_channels(build, primitive, per_group)
     elif primitive.groups > 1 and not is_depthwise(primitive) and per_group % target.lanes:
         _pad_groups(build, primitive, per_group, round_up(per_group, target.lanes))
     else:
         return [primitive]
-    return reshape_contracts(target, build.primitives, set())
+    return legalize_contracts(target, build.primitives, set())
 
 
 def _suits_a_tile(contract: Contract) -> bool:
@@ -55,12 +55,12 @@ def _suits_a_tile(contract: Contract) -> bool:
         return False
     if contract.accumulator.is_float:
         return contract.input.dtype is contract.weights.dtype is DType.FLOAT32
-    fits_word = contract.weights.dtype.size == 1 or (
+    fits_short = contract.weights.dtype.size == 1 or (
         contract.weights.dtype is DType.INT16 and not contract.weight_zero
     )
     holds_zero = contract.input.dtype.limits[0] <= contract.input_zero <= contract.input.dtype.limits[1]
     if not (
-        fits_word
+        fits_short
         and holds_zero
         and abs(contract.weight_zero) < 256
         and contract.input.dtype in (DType.INT8, DType.UINT8, DType.INT16)
@@ -78,7 +78,7 @@ def _greatest_total(contract: Contract) -> int:
     return greatest_row * reach(contract.input, contract.input_zero)
 
 
-def _split_words(build: Builder, contract: Contract) -> None:
+def _split_shorts(build: Builder, contract: Contract) -> None:
     """Totals too large for 32 bits come from one product of the high bytes and one of the low."""
     source, shape = contract.input, contract.output.shape
     high = build.map(source.shape, DType.INT8, lambda at: load(source, at) >> 8)

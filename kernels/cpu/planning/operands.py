@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from litekiln.kernels.cpu.planning.layout import Halo
-from litekiln.kernels.cpu.targets.catalogue import FLOAT_DOT, Dot, Target
+from litekiln.kernels.cpu.targets.target import FLOAT_DOT, Dot, Target
 from litekiln.kernels.ir.primitives import Contract
 
 
@@ -19,12 +19,17 @@ def has_fixed_weights(contract: Contract) -> bool:
 
 
 def dot_for(contract: Contract, target: Target) -> Dot:
+    """That of the target's fastest microkernel that holds the operands."""
     if contract.accumulator.is_float:
         return FLOAT_DOT
     fits_bytes = contract.input.dtype.size == contract.weights.dtype.size == 1 and has_fixed_weights(contract)
-    if not (target.byte_dot and fits_bytes) or (target.byte_dot.adds_in_words and is_depthwise(contract)):
-        return target.word_dot
-    return target.byte_dot
+    return next(
+        microkernel.dot
+        for microkernel in target.microkernels
+        if microkernel.dot is not FLOAT_DOT
+        and (fits_bytes or microkernel.dot.weights.size > 1)
+        and (microkernel.has_lane_dot or not is_depthwise(contract))
+    )
 
 
 def halo_for(contract: Contract) -> Halo:

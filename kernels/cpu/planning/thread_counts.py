@@ -1,52 +1,59 @@
-"""How many threads each step is worth."""
+"""How many threads each piece of work is worth, and into how many regions they may cut it."""
 
 from __future__ import annotations
 
 import math
 
-from litekiln.kernels.cpu.planning.operands import dot_for
-from litekiln.kernels.cpu.targets.catalogue import Target
+from litekiln.kernels.cpu.planning.cycles import bytes_read, cycles
+from litekiln.kernels.cpu.planning.memory import Memory
+from litekiln.kernels.cpu.planning.schedule import Allocate, ForBands, ForImages, Node, Parallel, Run, runs_in
+from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.ir.costs import multiplies
-from litekiln.kernels.ir.primitives import Contract, Primitive, Reduce, Scatter
-from litekiln.kernels.ir.traversal import walk
-from litekiln.kernels.passes.plan import Plan
+from litekiln.kernels.ir.primitives import Contract, Scatter
 
 # Handing out less work than this costs more than it saves, where the cores share no cache.
 _CYCLES_PER_THREAD = 10_000
-# Fetching this much from another core's cache takes about as long as handing a part out.
+# Fetching this much from another core's cache takes about as long as handing a region out.
 _BYTES_PER_THREAD = 4096
+# Regions beyond one for each thread only even the load out, so they must cost next to nothing.
+_CYCLES_PER_REGION = 60_000
+_PIXELS_PER_REGION = 96  # a Contract reads its weights again for each region of pixels
+_WARM_UPS_PER_REGION = 4
 
 
-def threads_worth(plan: Plan, target: Target) -> list[int]:
-    """A small step between large ones is shared too, so that its data stays with the threads that have it."""
-    counts: list[int] = []
-    spread: dict[Buffer, int] = {}
-    for step in plan.steps:
-        inherited = (
-            min(spread.get(plan.home(buffer), 1), _bytes_read(step, buffer) // _BYTES_PER_THREAD)
-            for buffer in step.reads
-        )
-        counts.append(max(int(_cycles(step, target) / _CYCLES_PER_THREAD), *inherited, 1))
-        spread.update(dict.fromkeys(map(plan.home, step.writes), counts[-1]))
-    return counts
+class Sharer:
+    """Puts nodes inside a Parallel. Give them in the order in which they run."""
 
+    def __init__(self, memory: Memory, target: Target) -> None:
+        self._memory, self._target = memory, target
+        self._spread: dict[Buffer, int] = {}  # how many threads wrote each owner
 
-def _visits(step: Primitive) -> int:
-    if isinstance(step, Scatter):
-        return math.prod(step.extents)
-    return step.writes[0].size * (math.prod(step.extents) if isinstance(step, Reduce) else 1)
+    def shared(self, node: Run | Allocate) -> Node:
+        """`node` is a step, or the Allocate around a loop over images or bands."""
+        loop = node.body[0] if isinstance(node, Allocate) else node
+        steps = [run.step for run in runs_in(node)]
+        work = sum(cycles(step, self._target) for step in steps)
+        if isinstance(loop, ForImages):
+            threads = regions = loop.count
+        elif isinstance(loop, ForBands):
+            threads = min(int(work / _CYCLES_PER_THREAD), loop.count // max(loop.warm_up, 1))
+            regions = loop.count // max(_WARM_UPS_PER_REGION * loop.warm_up, loop.band)
+        else:
+            assert isinstance(loop, Run)
+            threads, regions = self._step_shares(loop, work)
+        for step in steps:
+            self._spread[self._memory.location(step.writes[0]).owner] = threads
+        return Parallel(threads, max(regions, 1), [node]) if threads > 1 else node
 
-
-def _bytes_read(step: Primitive, buffer: Buffer) -> int:
-    return buffer.dtype.size * (
-        buffer.size if buffer in step.whole_reads else min(buffer.size, _visits(step))
-    )
-
-
-def _cycles(step: Primitive, target: Target) -> float:
-    cycles = _visits(step) * (2 + len(walk(*step.expressions)) / 8) / target.lanes
-    if isinstance(step, Contract):
-        products_a_cycle = 2 * target.lanes * dot_for(step, target).depth
-        cycles += multiplies(step) / products_a_cycle + step.weights.byte_count / target.vector_bytes
-    return cycles
+    def _step_shares(self, run: Run, work: float) -> tuple[int, int]:
+        """A small step between large ones is shared too, so that its data stays where it is."""
+        step = run.step
+        if isinstance(step, Scatter):  # its writes are in order
+            return 1, 1
+        threads, regions = int(work / _CYCLES_PER_THREAD), int(work / _CYCLES_PER_REGION)
+        for buffer in step.reads:
+            writers = self._spread.get(self._memory.location(buffer).owner, 1)
+            threads = max(threads, min(writers, bytes_read(step, buffer) // _BYTES_PER_THREAD))
+        if isinstance(step, Contract) and (pixels := math.prod(step.output.shape[:3])) >= _PIXELS_PER_REGION:
+            regions = min(regions, pixels // _PIXELS_PER_REGION)
+        return threads, regions

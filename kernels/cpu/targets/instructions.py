@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.cpu.kernel import stored_type
-from litekiln.kernels.cpu.targets.catalogue import Dot, Target
+from litekiln.kernels.cpu.targets.element_types import stored_type
+from litekiln.kernels.cpu.targets.target import Dot, Target
 from litekiln.kernels.llvm.function import Function
 from litekiln.kernels.llvm.values import F16, F32, I8, I16, I32, I64, Type, Value, integer, literal, zero
 
@@ -67,7 +67,10 @@ def half_to_float(code: Function, target: Target, value: Value) -> Value:
         return code.convert("fpext", value, F32)
     bits = code.resize(code.reinterpret(value, I16), I32)
     magnitude = code.binary("shl", code.binary("and", bits, 0x7FFF), 13)
-    finite = code.reinterpret(code.binary("fmul", code.reinterpret(magnitude, F32), 2.0**112), I32)
+    normal = code.binary("add", magnitude, (127 - 15) << 23)
+    # A subnormal half is a whole number of 2**-24. It must not pass through a denormal, which counts as zero.
+    subnormal = code.binary("fmul", code.convert("sitofp", magnitude, F32), 2.0 ** (-24 - 13))
+    finite = code.select(code.compare("ult", magnitude, 1 << 23), code.reinterpret(subnormal, I32), normal)
     unsigned = code.select(
         code.compare("uge", magnitude, 0x7C00 << 13), code.binary("or", magnitude, 0x7F800000), finite
     )
@@ -113,8 +116,8 @@ def pack_saturating(code: Function, target: Target, values: Sequence[Value], dty
     """Four vectors of int32 as one of bytes, or two as one of int16."""
     if not target.x86_prefix:
         pairs = [code.concatenate(values[first : first + 2]) for first in range(0, len(values), 2)]
-        words = code.concatenate([_saturate(code, pair, DType.INT16) for pair in pairs])
-        return words if dtype.size == 2 else _saturate(code, words, dtype)
+        shorts = code.concatenate([_saturate(code, pair, DType.INT16) for pair in pairs])
+        return shorts if dtype.size == 2 else _saturate(code, shorts, dtype)
     pairs = [
         _x86_pack(code, target, "packssdw", *values[first : first + 2]) for first in range(0, len(values), 2)
     ]
@@ -134,12 +137,12 @@ def pack_low_halves(code: Function, target: Target, values: Sequence[Value], dty
 
     On x86 they saturate to 0..255, whatever `dtype` is.
     """
-    words = [code.reinterpret(value, I16) for value in values]
+    shorts = [code.reinterpret(value, I16) for value in values]
     if not target.x86_prefix:
-        joined = code.shuffle(code.concatenate(words), range(0, 2 * target.lanes * len(words), 2))
+        joined = code.shuffle(code.concatenate(shorts), range(0, 2 * target.lanes * len(shorts), 2))
         return joined if dtype.size == 2 else _saturate(code, joined, dtype)
     pairs = [
-        _x86_pack(code, target, "packuswb", *words[first : first + 2]) for first in range(0, len(words), 2)
+        _x86_pack(code, target, "packuswb", *shorts[first : first + 2]) for first in range(0, len(shorts), 2)
     ]
     if dtype.size == 2:
         return _in_order(code, code.reinterpret(pairs[0], I16), 2)
@@ -152,6 +155,28 @@ def pack_low_halves(code: Function, target: Target, values: Sequence[Value], dty
     return _in_order(
         code, _x86_pack(code, target, "packuswb", *(code.reinterpret(pair, I16) for pair in pairs)), 4
     )
+
+
+def low_halves_limits(target: Target, dtype: DType) -> tuple[int, int]:
+    """What `pack_low_halves` saturates to."""
+    return DType.UINT8.limits if target.x86_prefix else dtype.limits
+
+
+def clamp_by_number(code: Function, target: Target, is_maximum: bool, limit: Value, value: Value) -> Value:
+    """The greater or the lesser of a float and a limit that is not NaN. NaN passes through."""
+    if target.is_neon:  # one instruction, and the same as the select unless a zero's sign counts
+        return code.generic("maximum" if is_maximum else "minimum", limit, value)
+    return code.select(code.compare("ogt" if is_maximum else "olt", limit, value), limit, value)
+
+
+def row_pointer(code: Function, target: Target, pointer: Value) -> Value:
+    """`pointer`, for many unaligned loads near it. NEON's reach only 255 bytes, so it needs a register."""
+    return code.opaque(pointer, "r") if target.is_neon else pointer
+
+
+def narrowest_gather(target: Target) -> int:
+    """The fewest bits that a gather instruction fetches for each lane."""
+    return 32 if target.x86_prefix else 8
 
 
 def can_look_up_bytes(target: Target) -> bool:

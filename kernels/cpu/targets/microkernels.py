@@ -1,225 +1,227 @@
-"""One step of a register tile: the innermost loop of every dense product, on every instruction set."""
+"""Microkernels: the innermost loop of every dense product.
+
+A *tile* is the sums that stay in registers: one vector for each of a few pixels and planes of channels.
+A *unit* is the `depth` neighbouring inputs that one dot product takes. A *round* of the tile's loop adds
+a few units, its *span*, into every sum.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import Array
-from litekiln.kernels.cpu.targets.catalogue import Dot, Target
 from litekiln.kernels.cpu.targets.instructions import dot_product, unit_type
+from litekiln.kernels.cpu.targets.target import Dot, Target
 from litekiln.kernels.llvm.function import Function
-from litekiln.kernels.llvm.values import F16, F32, I8, I16, I32, Type, Value, poison
+from litekiln.kernels.llvm.values import F16, F32, I1, Value, literal_vector, zero
+
+# The cycle model is that of current x86 and Cortex-A7x cores, as their optimisation guides give it.
+DOTS_PER_CYCLE = 2
+LOADS_PER_CYCLE = 2
+DOT_LATENCY = 4
+# These two only settle ties, in favour of the tile with fewer loads and fewer rounds.
+_CYCLES_PER_LOAD = 0.06
+_CYCLES_PER_ROUND = 0.2
+_LARGEST_UNROLLED_TILE = 12  # sums; a larger tile has work enough in one unit
+
+
+class Tile(NamedTuple):
+    pixels: int
+    planes: int
+
+    @property
+    def sum_count(self) -> int:
+        return self.pixels * self.planes
+
+
+class Product(NamedTuple):
+    """One unit of one pixel, which meets the weights of every plane."""
+
+    offset: int  # of its inputs
+    unit: int
+    pixel: int
 
 
 @dataclass(frozen=True)
-class TileStep:
-    """Adds a few units into pixels x planes sums. All distances are in bytes."""
+class Round:
+    """Where one round of a tile's loop finds its operands. All distances are in bytes."""
+
+    tile: Tile
+    units: tuple[int, ...]  # where each unit of the first pixel's inputs is
+    pixel_bytes: int
+    vector_bytes: int  # of the weights of one plane for one unit
+    panel: int  # how many planes have their weights for a unit side by side
+    panel_bytes: int = 0  # between panels, if the tile has several
+
+    @property
+    def products(self) -> list[Product]:
+        return [
+            Product(start + pixel * self.pixel_bytes, unit, pixel)
+            for unit, start in enumerate(self.units)
+            for pixel in range(self.tile.pixels)
+        ]
+
+    def weight_offsets(self, unit: int, together: int = 1) -> list[int]:
+        """Where a unit's weights are, for each plane, if each plane keeps `together` units in one piece."""
+        start = unit * self.panel * self.vector_bytes
+        return [
+            start + plane // self.panel * self.panel_bytes + plane % self.panel * together * self.vector_bytes
+            for plane in range(self.tile.planes)
+        ]
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    """Broadcasts each unit of inputs from memory, as x86 does. Subclasses replace what differs."""
 
     target: Target
     dot: Dot
-    planes: int
-    units: tuple[int, ...]  # where each unit of the first pixel's inputs is
-    pixel_bytes: int
-    unit_bytes: int  # between the weights of one unit and of the next
-    plane_bytes: int
-    ways: int = 1  # how many pixels a vector holds after the loop
+    stores_halves: bool = False  # float weights are kept in 16 bits, and widened as they are loaded
+
+    spans: ClassVar[tuple[int, ...]] = (4, 3, 2, 1)  # those that it can run, the best first
+    broadcasts: ClassVar[bool] = True  # then pixels can share the inputs of neighbouring taps
+    has_lane_dot: ClassVar[bool] = True  # `dot_product` works on any two vectors, as depthwise layers need
+    can_spread: ClassVar[bool] = True
 
     @property
-    def weight_bytes(self) -> int:
-        """How far a step moves through the weights."""
-        return self.unit_bytes * len(self.units)
+    def pixels_per_vector(self) -> int:
+        """Of the sums, after the loop."""
+        return 1
 
-    def entering(self, code: Function, sums: list[Value]) -> list[Value]:
-        """From a vector for each pixel and plane to what the loop carries."""
+    @property
+    def vector_bytes(self) -> int:
+        """Of the weights of one plane for one unit."""
+        weight_bytes = 2 if self.stores_halves else self.dot.weights.size
+        return self.target.lanes * self.dot.depth * weight_bytes
+
+    def round_bytes(self, span: int) -> int:
+        """Of the weights of one plane for one round."""
+        return self.vector_bytes * span
+
+    def arranged(self, weights: Array) -> Array:
+        """Whole units as [rounds, span, channels], put in the order in which `emit` reads their bytes."""
+        return weights.view(np.float32).astype(np.float16) if self.stores_halves else weights
+
+    def registers(self, tile: Tile, pixel_bytes: int, held_units: int = 1) -> int:
+        """How many are live in the loop, if it holds the weights of `held_units` at once."""
+        is_fused = self.dot.accumulates or (self.dot.inputs.is_float and self.target.has_fused_multiply_add)
+        weights = tile.planes * held_units if tile.pixels > 1 else 1
+        return tile.sum_count + weights + (1 if is_fused else 2)
+
+    def cycles(self, tile: Tile) -> float:
+        """For one unit of the whole tile."""
+        busy = max(tile.sum_count / DOTS_PER_CYCLE, self._loads(tile) / LOADS_PER_CYCLE, DOT_LATENCY)
+        return busy + self._overhead(tile)
+
+    def _loads(self, tile: Tile) -> float:
+        return tile.planes + tile.pixels + 1
+
+    def _overhead(self, tile: Tile) -> float:
+        return _CYCLES_PER_LOAD * self._loads(tile) + _CYCLES_PER_ROUND
+
+    def span_for(self, tile: Tile, stored_span: int, shares_inputs: bool) -> int:
+        """The units in a round. It divides `stored_span`, which the weights were packed for."""
+        if shares_inputs:
+            is_worth_it = self.registers(tile, 0, stored_span) <= self.target.registers
+        else:
+            has_room = self.registers(tile, 0) < self.target.registers
+            is_worth_it = has_room and tile.sum_count <= _LARGEST_UNROLLED_TILE
+        return stored_span if is_worth_it else 1
+
+    def enter(self, code: Function, tile: Tile, sums: list[Value]) -> list[Value]:
+        """What the loop carries, given the sums of each pixel's planes in turn."""
         return sums
 
-    def leaving(self, code: Function, sums: list[Value]) -> list[Value]:
-        return sums
+    def leave(self, code: Function, tile: Tile, carried: list[Value]) -> list[Value]:
+        """The sums of each pixel's planes in turn, given what the loop carried."""
+        return carried
 
-    def emit(self, code: Function, sums: list[Value], inputs: Value, weights: Value) -> None:
-        """Updates `sums`, which lists the planes of each pixel in turn."""
-        target, planes = self.target, self.planes
-        work = self._work(len(sums) // planes)
-        offsets = {offset for offset, _, _ in work}
-        input_reader = _Reader(code, inputs, offsets, unit_type(self.dot), target.is_neon)
-        weight_reader = _Reader(code, weights, set(self._places), unit_type(self.dot), target.is_neon)
-        is_shared = len(offsets) < len(work) and not target.is_neon  # then finish with each input at once
-        for offset, unit, pixel in sorted(work) if is_shared else work:
-            vectors = [
-                self._weights(weight_reader, place)
-                for place in self._places[unit * planes : (unit + 1) * planes]
-            ]
-            repeated = input_reader.repeated(offset, target.lanes)
-            for cell, vector in enumerate(vectors, pixel * planes):
-                sums[cell] = dot_product(code, target, self.dot, sums[cell], repeated, vector)
+    def emit(self, code: Function, round_: Round, sums: list[Value], inputs: Value, weights: Value) -> None:
+        """Emit one round, which updates `sums`."""
+        unit, products = unit_type(self.dot), round_.products
+        if len({product.offset for product in products}) < len(products):
+            products.sort()  # pixels share inputs, so finish with each input at once
+        for product in products:
+            vectors = [self._weights(code, weights, offset) for offset in round_.weight_offsets(product.unit)]
+            repeated = code.splat(code.load_fixed(unit, inputs, product.offset), self.target.lanes)
+            self._accumulate(code, sums, product.pixel, repeated, vectors)
 
-    def _weights(self, reader: _Reader, place: int) -> Value:
-        return reader.run(place, self.target.lanes)
+    def _weights(self, code: Function, weights: Value, offset: int) -> Value:
+        if self.stores_halves:
+            return code.convert("fpext", code.load_fixed(F16.vector(self.target.lanes), weights, offset), F32)
+        return code.load_fixed(unit_type(self.dot).vector(self.target.lanes), weights, offset)
 
-    def _work(self, pixels: int) -> list[tuple[int, int, int]]:
-        """(where its inputs are, unit, pixel)"""
-        return [
-            (start + pixel * self.pixel_bytes, unit, pixel)
-            for unit, start in enumerate(self.units)
-            for pixel in range(pixels)
-        ]
-
-    @cached_property
-    def _places(self) -> list[int]:
-        """Of the weights of each unit's planes in turn."""
-        return [
-            unit * self.unit_bytes + plane * self.plane_bytes
-            for unit in range(len(self.units))
-            for plane in range(self.planes)
-        ]
-
-    @staticmethod
-    def arranged(weights: Array, ways: int) -> Array:
-        """[steps, units, channels] of whole units, in the order in which `emit` reads their bytes."""
-        return weights
+    def _accumulate(
+        self, code: Function, sums: list[Value], pixel: int, inputs: Value, weights: Sequence[Value]
+    ) -> None:
+        for cell, vector in enumerate(weights, pixel * len(weights)):
+            sums[cell] = dot_product(code, self.target, self.dot, sums[cell], inputs, vector)
 
 
-class WordStep(TileStep):
-    """Armv8.0's byte dot product: each half of the weights meets a pair of inputs, in 16 bits.
+@dataclass(frozen=True)
+class SpreadMicrokernel(Microkernel):
+    """For a thin plane: each channel takes `ways` neighbouring lanes, with one unit in each.
 
-    A pixel's planes go through each of the three instructions together, as in-order cores need.
+    The units of a round are one run of memory. The lanes are added up at the end, which leaves several
+    pixels in each vector of the epilogue.
     """
 
-    def emit(self, code: Function, sums: list[Value], inputs: Value, weights: Value) -> None:
-        work, planes = self._work(len(sums) // self.planes), self.planes
-        reader = _Reader(code, inputs, {offset + half for offset, _, _ in work for half in (0, 2)}, I16, True)
-
-        def pinned(values: Iterable[Value]) -> list[Value]:
-            return [code.pinned(value, "w") for value in values]
-
-        def pairs_at(offset: int) -> list[Value]:
-            return pinned([reader.repeated(offset, 4), reader.repeated(offset + 2, 8)])
-
-        def product(vector: Value, pair: Value, half: int) -> Value:
-            lanes = range(8 * half, 8 * half + 8)
-            operands = (code.shuffle(code.reinterpret(part, I8), lanes) for part in (vector, pair))
-            return code.intrinsic("aarch64.neon.smull.v8i16", I16.vector(8), *operands)
-
-        def vectors_of(unit: int) -> list[Value]:
-            places = self._places[unit * planes : (unit + 1) * planes]
-            return [code.load(I32.vector(4), weights, place) for place in places]
-
-        vectors, pairs = vectors_of(0), pairs_at(work[0][0])
-        for (_, unit, pixel), (following, next_unit, _) in zip(work, [*work[1:], work[-1]], strict=True):
-            words = pinned(product(vector, pairs[0], 0) for vector in vectors)
-            high = code.pinned(pairs[1], "w")
-            words = pinned(
-                code.binary("add", word, product(vector, high, 1))
-                for word, vector in zip(words, vectors, strict=True)
-            )
-            if (unit, pixel) != work[-1][1:]:
-                vectors, pairs = vectors if next_unit == unit else vectors_of(next_unit), pairs_at(following)
-            for cell, word in enumerate(words, pixel * planes):
-                wide = code.intrinsic(
-                    "aarch64.neon.saddlp.v4i32.v8i16", sums[cell].type, code.pinned(word, "w")
-                )
-                sums[cell] = code.pinned(code.binary("add", sums[cell], wide), "w")
-
-    @staticmethod
-    def arranged(weights: Array, ways: int) -> Array:
-        halves = weights.view(np.uint16).reshape(len(weights), -1, 4, 2)
-        return np.ascontiguousarray(halves.swapaxes(2, 3))
-
-
-class MatrixStep(TileStep):
-    """For `smmla`, which takes two units of two pixels, and keeps two channels of both in one register."""
-
-    def entering(self, code: Function, sums: list[Value]) -> list[Value]:
-        planes = self.planes
-        result = sums + sums[-planes:] * (len(sums) // planes % 2)
-        for first in range(0, len(result), 2 * planes):
-            for cell in range(first, first + planes):
-                upper, lower = result[cell], result[cell + planes]
-                result[cell] = code.shuffle(upper, (0, 1, 4, 5), lower)
-                result[cell + planes] = code.shuffle(upper, (2, 3, 6, 7), lower)
-        return result
-
-    leaving = entering
-
-    def emit(self, code: Function, sums: list[Value], inputs: Value, weights: Value) -> None:
-        pixels, planes = len(sums) // self.planes, self.planes
-        reader = _Reader(code, inputs, {offset for offset, _, _ in self._work(pixels)}, I32, True)
-        for unit, plane, half, pixel in itertools.product(
-            range(0, len(self.units), 2), range(planes), range(2), range(0, pixels, 2)
-        ):
-            starts = [start + pixel * self.pixel_bytes for start in self.units[unit : unit + 2]]
-            rows = reader.picked([start + row * self.pixel_bytes for row in (0, 1) for start in starts])
-            columns = code.load_fixed(I8.vector(16), weights, unit * self.unit_bytes + 32 * plane + 16 * half)
-            cell = (pixel + half) * planes + plane
-            sums[cell] = code.intrinsic(
-                "aarch64.neon.smmla.v4i32.v16i8",
-                sums[cell].type,
-                sums[cell],
-                code.reinterpret(rows, I8),
-                columns,
-            )
-
-    @staticmethod
-    def arranged(weights: Array, ways: int) -> Array:
-        return np.ascontiguousarray(weights.reshape(len(weights), -1, 2, weights.shape[2]).swapaxes(2, 3))
-
-
-class HalfStep(TileStep):
-    """Float weights are kept in 16 bits, and widened as they are loaded."""
+    ways: int = 2
 
     @property
-    def weight_bytes(self) -> int:
-        return super().weight_bytes // 2
+    def pixels_per_vector(self) -> int:
+        return self.ways
 
-    def _weights(self, reader: _Reader, place: int) -> Value:
-        return reader.widened(place // 2, self.target.lanes)
+    def round_bytes(self, span: int) -> int:
+        return self.vector_bytes * ceil_divide(span, self.ways)
 
-    @staticmethod
-    def arranged(weights: Array, ways: int) -> Array:
-        return weights.view(np.float32).astype(np.float16)
+    def arranged(self, weights: Array) -> Array:
+        rounds, span, lanes = weights.shape
+        used = np.pad(weights[..., : lanes // self.ways], [(0, 0), (0, -span % self.ways), (0, 0)])
+        return used.reshape(rounds, -1, self.ways, lanes // self.ways).swapaxes(2, 3)
+
+    def registers(self, tile: Tile, pixel_bytes: int, held_units: int = 1) -> int:
+        held_weights = self.target.registers // 4 + 2  # a round holds several vectors of them
+        return super().registers(tile, pixel_bytes) + held_weights
+
+    def span_for(self, tile: Tile, stored_span: int, shares_inputs: bool) -> int:
+        return stored_span
+
+    def enter(self, code: Function, tile: Tile, sums: list[Value]) -> list[Value]:
+        lanes = self.target.lanes
+        order = [lanes if lane % self.ways else lane // self.ways for lane in range(lanes)]
+        return [code.shuffle(start, order, zero(start.type)) for start in sums]
+
+    def leave(self, code: Function, tile: Tile, carried: list[Value]) -> list[Value]:
+        for _ in range(self.ways.bit_length() - 1):
+            carried = add_neighbours(code, carried)
+        return carried
+
+    def emit(self, code: Function, round_: Round, sums: list[Value], inputs: Value, weights: Value) -> None:
+        unit = unit_type(self.dot)
+        order = [lane % self.ways for lane in range(self.target.lanes)]
+        # Neighbouring pixels may share inputs, so finish with each input at once.
+        for product in sorted(product for product in round_.products if product.unit % self.ways == 0):
+            repeated = code.shuffle(code.load_fixed(unit.vector(self.ways), inputs, product.offset), order)
+            live = len(round_.units) - product.unit
+            if live < self.ways and unit.is_float:  # a NaN may follow the run
+                is_live = literal_vector(I1, [way < live for way in order])
+                repeated = code.select(is_live, repeated, zero(repeated.type))
+            vector = self._weights(code, weights, product.unit // self.ways * round_.vector_bytes)
+            self._accumulate(code, sums, product.pixel, repeated, [vector])
 
 
-class _Reader:
-    """Loads units. On NEON one register holds several, and an instruction picks the one that it needs."""
+def in_pairs(values: Sequence[Value]) -> list[tuple[Value, Value]]:
+    """Neighbours, two by two. An odd last one is paired with itself."""
+    return list(zip(values[::2], [*values[1::2], values[-1]], strict=False))
 
-    def __init__(self, code: Function, pointer: Value, offsets: set[int], unit: Type, by_lane: bool) -> None:
-        self._code, self._pointer, self._unit, self._size = code, pointer, unit, unit.bits // 8
-        self._starts: dict[int, int] = {}  # of the register that holds each offset
-        for offset in sorted(offsets) if by_lane else ():
-            if offset not in self._starts:
-                self._starts |= dict.fromkeys(range(offset, offset + 16, self._size), offset)
 
-    def _register(self, offset: int) -> tuple[Value, int]:
-        """And the lane."""
-        start = self._starts[offset]
-        register = self._code.load_fixed(self._unit.vector(16 // self._size), self._pointer, start)
-        return register, (offset - start) // self._size
-
-    def repeated(self, offset: int, lanes: int) -> Value:
-        if not self._starts:
-            return self._code.splat(self._code.load_fixed(self._unit, self._pointer, offset), lanes)
-        register, lane = self._register(offset)
-        return self._code.shuffle(register, [lane] * lanes)
-
-    def run(self, offset: int, lanes: int) -> Value:
-        if not self._starts:
-            return self._code.load_fixed(self._unit.vector(lanes), self._pointer, offset)
-        register, lane = self._register(offset)
-        return self._code.shuffle(register, range(lane, lane + lanes))
-
-    def widened(self, offset: int, lanes: int) -> Value:
-        return self._code.convert(
-            "fpext", self._code.load_fixed(F16.vector(lanes), self._pointer, offset), F32
-        )
-
-    def picked(self, offsets: Sequence[int]) -> Value:
-        """A vector of these units."""
-        result = poison(self._unit.vector(len(offsets)))
-        for lane, offset in enumerate(offsets):
-            result = self._code.insert(result, self._code.extract(*self._register(offset)), lane)
-        return result
+def add_neighbours(code: Function, vectors: Sequence[Value]) -> list[Value]:
+    """Half as many vectors, which hold the sum of each two neighbouring lanes, in order."""
+    opcode = "fadd" if vectors[0].type.is_float else "add"
+    return [code.binary(opcode, *code.unzip(*pair)) for pair in in_pairs(vectors)]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from litekiln.kernels.cpu.kernel import Kernel
+from litekiln.kernels.cpu.targets.instructions import narrowest_gather
 from litekiln.kernels.llvm.values import (
     I1,
-    I32,
     POINTER,
     VOID,
     Type,
@@ -144,8 +144,9 @@ def gather(
 ) -> Value:
     """pointer[indices], for the first `count` lanes."""
     code, lanes = kernel.code, indices.type.lanes
-    # x86 gathers nothing narrower than 32 bits.
-    fetched = I32 if scalar.bits < 32 and may_overrun and kernel.target.x86_prefix else scalar
+    fetched = integer(narrowest_gather(kernel.target))
+    if not may_overrun or scalar.bits >= fetched.bits:
+        fetched = scalar
     kind, pointers = fetched.vector(lanes), code.offset(pointer, indices, scalar.bits // 8)
     name = f"masked.gather.{kind.suffix}.{POINTER.vector(lanes).suffix}"
     values = code.freeze(code.intrinsic(name, kind, pointers, lane_mask(count, lanes), poison(kind)))

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 from litekiln.graph.tensor import DType
-from litekiln.kernels.cpu.kernel import Kernel, register_type
-from litekiln.kernels.cpu.targets.instructions import float_to_integer, multiply_add, multiply_high
+from litekiln.kernels.cpu.kernel import Kernel
+from litekiln.kernels.cpu.targets.element_types import register_type
+from litekiln.kernels.cpu.targets.instructions import (
+    clamp_by_number,
+    float_to_integer,
+    multiply_add,
+    multiply_high,
+)
 from litekiln.kernels.ir.expression import Expr
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.llvm.values import F64, I1, I32, Value, literal
@@ -65,8 +73,8 @@ def _float_operation(kernel: Kernel, part: Expr, args: list[Value]) -> Value:
         return multiply_add(code, kernel.target, *args)
     assert op in (Op.MAXIMUM, Op.MINIMUM), op
     limit = part.args[0]
-    if kernel.target.is_neon and limit.is_constant and limit.detail == limit.detail:
-        return code.generic(op.value, *args)  # one instruction, and the same unless a zero's sign counts
+    if limit.is_constant and not math.isnan(limit.detail):
+        return clamp_by_number(code, kernel.target, op is Op.MAXIMUM, *args)
     return code.select(code.compare("ogt" if op is Op.MAXIMUM else "olt", *args), *args)
 
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.cpu.kernel import STATUS, Kernel, register_type, stored_type
-from litekiln.kernels.cpu.planning.choose_layouts import is_table
+from litekiln.kernels.cpu.kernel import STATUS, Kernel
+from litekiln.kernels.cpu.planning.memory import is_table
+from litekiln.kernels.cpu.targets.element_types import register_type, stored_type
 from litekiln.kernels.cpu.targets.instructions import half_to_float, look_up_bytes
 from litekiln.kernels.cpu.vectors.access import Pattern, Place, gather, lane_mask, load_lanes
 from litekiln.kernels.cpu.vectors.arithmetic import emit_operation
@@ -144,7 +145,9 @@ class Vectors:
         if condition.type.lanes:
             failed = code.binary("and", failed, lane_mask(count, self.lanes))
         with code.when(code.any(failed)):
-            code.store(literal(I32, self.kernel.workshop.status_for(message)), self.kernel.pointer(STATUS))
+            code.store(
+                literal(I32, self.kernel.context.statuses.status_of(message)), self.kernel.pointer(STATUS)
+            )
 
     def _widened(self, value: Value, dtype: DType) -> Value:
         if dtype is DType.BOOL:
@@ -160,7 +163,7 @@ class Vectors:
         if read in point.stored:
             return point.stored[read]
         storage, kernel = read.detail, self.kernel
-        scalar, may_overrun = stored_type(storage.dtype), storage not in kernel.memory.tensors
+        scalar, may_overrun = stored_type(storage.dtype), kernel.memory.has_slack(storage)
         place, scattered = self.locate(storage, read.args[0], point)
         if scattered is None and not any(place.pattern):
             return self.code.load_fixed(scalar, place.pointer, place.offset * storage.dtype.size)

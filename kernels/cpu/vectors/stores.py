@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from litekiln.graph.tensor import DType
-from litekiln.kernels.cpu.kernel import stored_type
-from litekiln.kernels.cpu.planning.choose_layouts import is_table
+from litekiln.kernels.cpu.planning.memory import is_table
 from litekiln.kernels.cpu.targets import instructions
+from litekiln.kernels.cpu.targets.element_types import stored_type
 from litekiln.kernels.cpu.vectors.access import Place, store_lanes
 from litekiln.kernels.cpu.vectors.evaluator import Point, Vectors
 from litekiln.kernels.cpu.vectors.requantize_fma import MAGIC_BITS
@@ -97,7 +97,7 @@ class Store:
         values = [self._vectors.vector(unclamped, point) for point in points]
         values += values[-1:] * (self.group - len(values))
         pack = instructions.pack_low_halves if is_low_half else instructions.pack_saturating
-        reached = DType.UINT8.limits if is_low_half and target.x86_prefix else dtype.limits
+        reached = instructions.low_halves_limits(target, dtype) if is_low_half else dtype.limits
         least, greatest = (peeled.value + peeled.offset).bounds
         packed, sign = pack(code, target, values, dtype), "u" if dtype is DType.UINT8 else "s"
         if peeled.low > max(reached[0], least):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from litekiln.graph.tensor import Array, DType
-from litekiln.kernels.cpu.planning.choose_layouts import is_table
-from litekiln.kernels.cpu.targets.catalogue import Target
+from litekiln.kernels.cpu.planning.memory import is_table
+from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.cpu.vectors.requantize_fma import LARGEST_RESULT, MAGIC_BITS, Fit, can_fit, fit
 from litekiln.kernels.ir.expression import (
     FLOAT32,
@@ -141,5 +141,5 @@ def resolve_requantizations(root: Expr, target: Target) -> Expr:
     return rewrite(root, resolved)
 
 
-def cheapen(root: Expr, target: Target) -> Expr:
+def strength_reduce(root: Expr, target: Target) -> Expr:
     return resolve_requantizations(simplify(root, target), target)

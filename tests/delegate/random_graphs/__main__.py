@@ -47,7 +47,7 @@ def in_child(function, *arguments):
 
 
 def fault_of(sample, backend, is_guarded):
-    with guarded_programs() if is_guarded else contextlib.nullcontext():
+    with guarded_programs(sample.has_small_caches) if is_guarded else contextlib.nullcontext():
         return in_child(sample.check, backend)[1]
 
 

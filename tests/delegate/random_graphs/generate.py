@@ -30,7 +30,8 @@ def random_sample(random, largest=20_000):
             random.choices(list(recipes), list(recipes.values()))[0](grower)
     exposed = frozenset(index for index in grower.pool if random.random() < 0.1)
     sample = grower.sample.with_operators(operators[:MOST_OPERATORS])
-    return replace(sample, exposed=exposed, threads=random.choice([1, 1, 2, 3]))
+    threads, has_small_caches = random.choice([1, 1, 2, 3]), random.random() < 0.6
+    return replace(sample, exposed=exposed, threads=threads, has_small_caches=has_small_caches)
 
 
 def _first_shape(random, is_image, largest):

@@ -8,7 +8,9 @@ from unittest import mock
 import numpy as np
 
 from litekiln.kernels.backend import Program, array_at
+from litekiln.kernels.passes import pipeline
 from litekiln.partitioning.backends import Backends
+from tests.kernels.small_caches import eager_threads, small_caches
 
 PROT_NONE = 0
 POISONS = (0xFF, 0x7B)  # as floats, NaN and a huge number
@@ -59,7 +61,7 @@ class GuardedProgram(Program):
 
 
 @contextlib.contextmanager
-def guarded_programs():
+def guarded_programs(has_small_caches=False):
     """Guards every program that the delegate compiles in the block."""
     compile_plainly = Backends.compile
 
@@ -69,8 +71,8 @@ def guarded_programs():
 
     with (
         mock.patch.object(Backends, "compile", compile_guarded),
-        # Small graphs then take the paths of large ones.
-        mock.patch("litekiln.kernels.cpu.planning.thread_counts._CYCLES_PER_THREAD", 10),
-        mock.patch("litekiln.kernels.cpu.loops.copies._LONG_COPY_BYTES", 512),
+        mock.patch.object(pipeline, "VERIFIES", True),
+        eager_threads(),
+        small_caches() if has_small_caches else contextlib.nullcontext(),
     ):
         yield

@@ -40,6 +40,7 @@ class Sample:
     values: dict[int, Values]
     exposed: frozenset[int] = frozenset()  # inner tensors that are outputs as well
     threads: int = 1
+    has_small_caches: bool = False  # with guards, it then runs image by image and in bands
 
     @property
     def inputs(self):

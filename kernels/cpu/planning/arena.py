@@ -1,0 +1,87 @@
+"""Plans the arena from the schedule: a part that all threads share, and then one for each thread."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from litekiln.graph.integers import round_up
+from litekiln.kernels.blobs import SLACK_BYTES
+from litekiln.kernels.cpu.planning.layout import CACHE_LINE
+from litekiln.kernels.cpu.planning.memory import Memory, Scope
+from litekiln.kernels.cpu.planning.schedule import (
+    Allocate,
+    For,
+    ForBands,
+    ForImages,
+    Node,
+    Run,
+    nodes_in,
+    runs_in,
+)
+from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.passes.plan import Lifetime, place_in_arena
+
+STATUS_OFFSET = 0  # in the slack before the first buffer, which nothing else writes
+
+
+@dataclass(frozen=True)
+class Arena:
+    """Offsets are those of the first thread's copies. Each further thread's are `thread_bytes` on."""
+
+    offsets: dict[Buffer, int]  # of each owner
+    scratch_offset: int
+    shared_bytes: int
+    thread_bytes: int
+
+
+def plan_arena(root: Allocate, memory: Memory, scratch_bytes: int) -> Arena:
+    offsets: dict[Buffer, int] = {}
+    ends: dict[Scope, int] = {}
+    end = SLACK_BYTES
+    for scope in Scope:  # loops of one scope run one after another, so they all start at the same place
+        start = end
+        for node in nodes_in(root):
+            if isinstance(node, Allocate) and node.scope is scope:
+                sizes = {owner: memory.byte_count(owner) for owner in node.buffers}
+                own, size = place_in_arena(sizes, lifetimes(node, memory))
+                offsets |= {owner: start + offset for owner, offset in own.items()}
+                end = max(end, start + size)
+        ends[scope] = end
+    shared_bytes = ends[Scope.PROGRAM]
+    return Arena(offsets, end, shared_bytes, end + round_up(scratch_bytes, CACHE_LINE) - shared_bytes)
+
+
+def lifetimes(allocation: Allocate, memory: Memory) -> dict[Buffer, Lifetime]:
+    """Of its buffers, counted in the steps of its body."""
+    positions = {run: position for position, run in enumerate(runs_in(allocation))}
+    own = set(allocation.buffers)
+    spans: dict[Buffer, Lifetime] = {}
+    for run, position in positions.items():
+        for owner in _owners_used(run, memory):
+            if owner in own:
+                spans[owner] = spans.get(owner, (position,))[0], position
+    loops = [node for node in nodes_in(allocation) if isinstance(node, For | ForImages | ForBands)]
+    for loop in reversed(loops):
+        inside = [positions[run] for run in runs_in(loop)]
+        for owner in own.intersection(_owners_used(loop, memory)):
+            first, last = spans[owner]
+            is_local = inside[0] <= first and last <= inside[-1]
+            if not is_local or _outlasts_a_round(owner, loop, allocation):
+                spans[owner] = min(first, inside[0]), max(last, inside[-1])
+    return spans
+
+
+def _owners_used(node: Node, memory: Memory) -> list[Buffer]:
+    steps = [run.step for run in runs_in(node)]
+    buffers = [buffer for step in steps for buffer in step.reads + step.writes]
+    buffers += [loop.counter for loop in nodes_in(node) if isinstance(loop, For)]
+    return [memory.location(buffer).owner for buffer in buffers]
+
+
+def _outlasts_a_round(owner: Buffer, loop: For | ForImages | ForBands, allocation: Allocate) -> bool:
+    """For a buffer that only this loop uses."""
+    if isinstance(loop, For):
+        return owner is loop.counter
+    if allocation.scope is Scope.PROGRAM or loop not in allocation.body:  # each round has a part of it
+        return True
+    return any(slide.buffer is owner for run in loop.body if isinstance(run, Run) for slide in run.slides)
