@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 TRACE = 5  # the logging level at which a back end prints its intermediate forms
 
+_ResizeFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 _EntryFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
 
 
@@ -31,6 +32,14 @@ class Entry:
 
     function: int
     state: int
+    # Of a program with free sizes: `int32 resize(void *state, int64 *sizes)`, to be called before it runs at
+    # new sizes. Unless the result is 0, a guard has failed or memory is short, and the program must not run.
+    resize: int = 0
+
+    def call_resize(self, sizes: Sequence[int]) -> bool:
+        """Whether the program is now ready for these values of its free sizes."""
+        values = np.array(sizes, np.int64)
+        return not _ResizeFunction(self.resize)(self.state, values.ctypes.data)
 
     def call(self, tensors: Sequence[int], threads: int) -> int:
         """Run the program from Python, on the memory at these addresses, and return its status."""
@@ -71,6 +80,7 @@ class Program(ABC):
 
 class Backend(ABC):
     name: str
+    takes_free_sizes = False  # whether it compiles a Computation that has `sizes`
 
     @abstractmethod
     def compile(self, computation: Computation, key: str | None = None) -> Program:

@@ -57,7 +57,7 @@ _RULES: dict[Op, Callable[..., Bounds]] = {
     Op.MULTIPLY: _corners(lambda a, b: a * b),
     Op.MULTIPLY_HIGH: _corners(lambda a, b: min((a * b + 2**30) >> 31, 2**31 - 1)),
     Op.DIVIDE: _divide,
-    Op.FLOOR_DIVIDE: _corners(lambda a, b: a // b),
+    Op.FLOOR_DIVIDE: _corners(lambda a, b: a // max(b, 1)),
     Op.MODULO: lambda a, b: (0, b[1] - 1),
     Op.MAXIMUM: lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
     Op.MINIMUM: lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),

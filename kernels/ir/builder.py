@@ -6,11 +6,22 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from litekiln.graph.extents import greatest, is_fixed, least, same_shape
 from litekiln.graph.tensor import DType, Shape
 from litekiln.kernels.ir.bounds import Bounds, within_type
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.evaluate import evaluate_producer
-from litekiln.kernels.ir.expression import USES_CHECK, Expr, axes, cast, constant, load, select, total
+from litekiln.kernels.ir.expression import (
+    USES_CHECK,
+    USES_SIZE,
+    Expr,
+    axes,
+    cast,
+    constant,
+    load,
+    select,
+    total,
+)
 from litekiln.kernels.ir.indexing import Indices, flatten, is_inside
 from litekiln.kernels.ir.primitives import (
     Carry,
@@ -50,7 +61,11 @@ class Builder:
 
     def view(self, source: Buffer, shape: Shape) -> Buffer:
         assert math.prod(shape) == source.size, f"cannot view {source} as {shape}"
-        return source if shape == source.shape else self._add(View(Buffer(shape, source.dtype), source))
+        return (
+            source
+            if same_shape(shape, source.shape)
+            else self._add(View(Buffer(shape, source.dtype), source))
+        )
 
     def transpose(self, source: Buffer, permutation: Sequence[int]) -> Buffer:
         shape = tuple(source.shape[position] for position in permutation)
@@ -95,8 +110,8 @@ class Builder:
             return self.map(shape, dtype, lambda at: epilogue(constant(0, accumulator), at))
         bounds = (0, 0)
         if not accumulator.is_float:
-            greatest = greatest_total(source, weights, input_zero, weight_zero)
-            bounds = within_type((-greatest, greatest), accumulator)
+            most = greatest(greatest_total(source, weights, input_zero, weight_zero))
+            bounds = within_type((-most, most), accumulator)
         finished = cast(epilogue(total(accumulator, bounds), axes(shape)), dtype)
         output = Buffer(shape, dtype)
         return self._add(
@@ -125,7 +140,7 @@ class Builder:
 
     def scan(self, steps: int, initial: Sequence[Buffer], body: ScanBody) -> list[Carry]:
         """Run `body` for each step. The results are in each carry's `state` and `history`."""
-        counter = Buffer((), DType.INT32, bounds=(0, max(steps - 1, 0)))
+        counter = Buffer((), DType.INT32, bounds=(0, max(greatest(steps) - 1, 0)))
         inner = Builder(self.origin)
         states = [Buffer(start.shape, start.dtype) for start in initial]
         updates = body(inner, load(counter, ()), states)
@@ -140,8 +155,9 @@ class Builder:
 
     def _add(self, primitive: Producer) -> Buffer:
         # A failing check is an error of the inference, not of loading the model.
-        has_check = any(value.uses & USES_CHECK for value in primitive.expressions)
-        if primitive.output.size and (has_check or not all(buffer.is_constant for buffer in primitive.reads)):
+        waits = any(value.uses & (USES_CHECK | USES_SIZE) for value in primitive.expressions)
+        waits = waits or not is_fixed(*primitive.output.shape, *getattr(primitive, "extents", ()))
+        if primitive.output.size and (waits or not all(buffer.is_constant for buffer in primitive.reads)):
             self.primitives.append(replace(primitive, origin=self.origin))
             return primitive.output
         return replace(primitive.output, compute=lambda: evaluate_producer(primitive, {}))
@@ -163,5 +179,7 @@ def _fold_bounds(fold: Fold, value: Expr, count: int) -> Bounds:
         return 0, 0
     if fold is Fold.PRODUCT or count == 0:
         return value.dtype.limits
-    scale = count if fold is Fold.SUM else 1
-    return within_type((value.bounds[0] * scale, value.bounds[1] * scale), value.dtype)
+    scale = greatest(count) if fold is Fold.SUM else 1
+    fewest = max(least(count), 1) if fold is Fold.SUM else 1
+    ends = [end * times for end in value.bounds for times in (fewest, scale)]
+    return within_type((min(ends), max(ends)), value.dtype)

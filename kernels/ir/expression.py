@@ -10,12 +10,15 @@ and a store narrows. Float arithmetic is never reordered or contracted.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from litekiln.graph import extents
+from litekiln.graph.extents import Extent, exact_quotient, is_fixed, same
 from litekiln.graph.tensor import DType
 from litekiln.kernels.ir.bounds import Bounds, operation_bounds
 from litekiln.kernels.ir.buffer import Buffer
@@ -24,16 +27,17 @@ from litekiln.kernels.ir.operations import COMMUTATIVE, COMPARISONS, Op, arithme
 BOOL, INT32, INT64, FLOAT32 = DType.BOOL, DType.INT32, DType.INT64, DType.FLOAT32
 
 # Bits of `Expr.uses`. Axis n has bit n.
+USES_SIZE = 1 << 59
 USES_TOTAL = 1 << 60
 USES_CHECK = 1 << 61
 USES_VARIABLE = 1 << 62  # loads from a buffer that is not constant
-USES_AXES = USES_TOTAL - 1
+USES_AXES = USES_SIZE - 1
 
 
 class Expr:
     """A node. Python's operators build more of them; `==` stays identity, so use `equal`."""
 
-    __slots__ = ("__weakref__", "args", "bounds", "detail", "dtype", "op", "uses")
+    __slots__ = ("__weakref__", "args", "bounds", "detail", "dtype", "extent", "op", "uses")
 
     op: Op
     dtype: DType
@@ -41,6 +45,7 @@ class Expr:
     detail: Any  # the constant's value, the axis's position, the load's buffer, ...
     bounds: Bounds  # of an integer or a bool
     uses: int
+    extent: int  # of an axis
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators below
 
@@ -121,7 +126,7 @@ class Expr:
         raise TypeError("an expression has no truth value while compiling; use select()")
 
     def __repr__(self) -> str:
-        if self.op is Op.CONSTANT:
+        if self.op in (Op.CONSTANT, Op.SIZE):
             return repr(self.detail)
         if self.op is Op.AXIS:
             return f"i{self.detail}"
@@ -149,7 +154,9 @@ def node(op: Op, dtype: DType, args: tuple[Expr, ...], detail: Any, bounds: Boun
 
 
 def constant(value: float, dtype: DType) -> Expr:
-    """A float is rounded to `dtype`, and an integer wraps around."""
+    """A float is rounded to `dtype`, and an integer wraps around. An Extent becomes a size."""
+    if isinstance(value, Extent):
+        return cast(_size(value), dtype)
     dtype = arithmetic_type(dtype)
     if dtype.is_float:
         with np.errstate(over="ignore"):
@@ -161,18 +168,35 @@ def constant(value: float, dtype: DType) -> Expr:
     return node(Op.CONSTANT, dtype, (), whole, (whole, whole))
 
 
+def _size(extent: Extent) -> Expr:
+    least, greatest = extent.first_bounds
+    if least == greatest:
+        return constant(least, INT32)
+    limits = INT32.limits
+    return node(Op.SIZE, INT32, (), extent, (max(least, limits[0]), min(greatest, limits[1])), USES_SIZE)
+
+
 def as_index(value: Expr | int) -> Expr:
     return cast(value, INT32) if isinstance(value, Expr) else constant(value, INT32)
 
 
 def axis(position: int, extent: int) -> Expr:
-    if extent == 1:
+    """An axis whose extent arrives at run time stays an axis, even if that is 1."""
+    greatest = extent.first_bounds[1] if isinstance(extent, Extent) else extent
+    if greatest == 1 and is_fixed(extent):
         return constant(0, INT32)
-    return node(Op.AXIS, INT32, (), position, (0, max(extent - 1, 0)), 1 << position)
+    key = (Op.AXIS, position, extent)
+    found = _interned.get(key)
+    if found is None:
+        found = _interned[key] = Expr()
+        found.op, found.dtype, found.args, found.detail = Op.AXIS, INT32, (), position
+        found.bounds, found.uses = (0, min(max(greatest, 1), INT32.limits[1]) - 1), 1 << position
+        found.extent = extent
+    return found
 
 
-def axes(extents: Sequence[int], first: int = 0) -> tuple[Expr, ...]:
-    return tuple(axis(position, extent) for position, extent in enumerate(extents, first))
+def axes(shape: Sequence[int], first: int = 0) -> tuple[Expr, ...]:
+    return tuple(axis(position, extent) for position, extent in enumerate(shape, first))
 
 
 def total(dtype: DType, bounds: Bounds) -> Expr:
@@ -185,7 +209,9 @@ def load(buffer: Buffer, indices: Iterable[Expr | int]) -> Expr:
     assert len(args) == buffer.rank, f"{len(args)} indices for {buffer}"
     if buffer.size == 0:
         return constant(0, dtype)
-    args = tuple(as_index(0) if extent == 1 else arg for arg, extent in zip(args, buffer.shape, strict=True))
+    args = tuple(
+        as_index(0) if same(extent, 1) else arg for arg, extent in zip(args, buffer.shape, strict=True)
+    )
     if buffer.is_constant and all(arg.is_constant for arg in args):
         position = tuple(arg.detail % extent for arg, extent in zip(args, buffer.shape, strict=True))
         return constant(buffer.value[position].item(), dtype)
@@ -273,7 +299,7 @@ def operation(op: Op, dtype: DType, args: tuple[Expr, ...]) -> Expr:
         return constant(compute(op, dtype, *operands).item(), dtype)
     if op is Op.SELECT and (args[0].is_constant or args[1] is args[2]):
         return args[1] if args[0].detail else args[2]
-    if op in COMMUTATIVE and args[0].is_constant:
+    if op in COMMUTATIVE and is_number(args[0]) and not args[1].is_constant:
         args = args[::-1]
     if dtype.is_float:
         unchanged = _unchanged_float(op, args)
@@ -281,6 +307,8 @@ def operation(op: Op, dtype: DType, args: tuple[Expr, ...]) -> Expr:
     if args[0].dtype.is_float:
         return node(op, dtype, args, None, dtype.limits)
     simpler = _simplify_integer(op, args)
+    if simpler is None and args[0].dtype is INT32 and (args[0].uses | args[-1].uses) & USES_SIZE:
+        simpler = _simplify_with_sizes(op, args)
     if simpler is not None:
         return simpler
     result = node(op, dtype, args, None, operation_bounds(op, dtype, [arg.bounds for arg in args]))
@@ -333,26 +361,93 @@ def _simplify_with_constant(op: Op, value: Expr, number: int) -> Expr | None:
     return None
 
 
+_SIZE_OPERATIONS: dict[Op, Callable[[int, int], int]] = {
+    Op.ADD: operator.add,
+    Op.SUBTRACT: operator.sub,
+    Op.MULTIPLY: operator.mul,
+    Op.FLOOR_DIVIDE: operator.floordiv,
+    Op.MODULO: operator.mod,
+    Op.MINIMUM: extents.minimum,
+    Op.MAXIMUM: extents.maximum,
+}
+
+
+def is_number(value: Expr) -> bool:
+    """Whether it is a constant or a size, and so has its value in `detail`."""
+    return value.op is Op.CONSTANT or value.op is Op.SIZE
+
+
+def _simplify_with_sizes(op: Op, args: tuple[Expr, ...]) -> Expr | None:
+    """What ranges of plain numbers cannot show, such as that an axis is below its own extent."""
+    if len(args) != 2 or (args[0].uses | args[1].uses) & USES_CHECK:
+        return None
+    left, right = args
+    if op in _SIZE_OPERATIONS and is_number(left) and is_number(right):
+        return constant(_SIZE_OPERATIONS[op](left.detail, right.detail), INT32)
+    if op in (Op.FLOOR_DIVIDE, Op.MODULO) and right.op is Op.SIZE:
+        return _simplify_division(op, left, right.detail)
+    if op not in (Op.LESS, Op.LESS_EQUAL, Op.MINIMUM, Op.MAXIMUM):
+        return None
+    least, greatest = difference_range(left, right)
+    margin = 1 if op is Op.LESS else 0
+    if extents.at_most(greatest, -margin):
+        return {Op.MINIMUM: left, Op.MAXIMUM: right}.get(op, constant(True, BOOL))
+    if extents.at_most(1 if op is Op.LESS_EQUAL else 0, least):
+        return {Op.MINIMUM: right, Op.MAXIMUM: left}.get(op, constant(False, BOOL))
+    return None
+
+
+def difference_range(left: Expr, right: Expr | int = 0) -> tuple[int, int]:
+    """The least and the greatest of left - right, which may be Extents."""
+    terms, offset = linear_form(left, minus=as_index(right))
+    least = greatest = offset
+    for term, factor in terms.items():
+        low, high = (end * factor for end in _term_range(term))
+        if extents.at_most(factor, 0):
+            low, high = high, low
+        elif not extents.at_most(0, factor):
+            low, high = extents.minimum(low, high), extents.maximum(low, high)
+        least, greatest = least + low, greatest + high
+    return least, greatest
+
+
+def _term_range(term: Expr) -> tuple[int, int]:
+    if term.op is Op.AXIS:
+        return 0, term.extent - 1
+    if term.op is Op.MODULO:
+        return 0, term.args[1].detail - 1
+    if term.op is Op.FLOOR_DIVIDE and not term.uses & USES_VARIABLE:
+        least, greatest = difference_range(term.args[0])
+        return least // term.args[1].detail, greatest // term.args[1].detail
+    if term.op in (Op.MINIMUM, Op.MAXIMUM) and term.uses & USES_SIZE:
+        # An operand that the data decides may have wrapped around.
+        ranges = [arg.bounds if arg.uses & USES_VARIABLE else difference_range(arg) for arg in term.args]
+        (left_least, left_greatest), (right_least, right_greatest) = ranges
+        choose = _SIZE_OPERATIONS[term.op]
+        return choose(left_least, right_least), choose(left_greatest, right_greatest)
+    return term.bounds
+
+
 Terms = dict[Expr, int]
 
 
-def linear_form(value: Expr) -> tuple[Terms, int]:
-    """(coefficient of each term, offset), modulo the integer type's range."""
+def linear_form(value: Expr, minus: Expr | None = None) -> tuple[Terms, int]:
+    """(coefficient of each term, offset), modulo the integer type's range. Both may be Extents."""
     terms: Terms = {}
-    offset, pending = 0, [(value, 1)]
+    offset, pending = 0, [(value, 1)] if minus is None else [(minus, -1), (value, 1)]
     while pending:
         part, factor = pending.pop()
-        if part.is_constant:
+        if is_number(part):
             offset += part.detail * factor
         elif part.op in (Op.ADD, Op.SUBTRACT):
             pending += [(part.args[1], factor if part.op is Op.ADD else -factor), (part.args[0], factor)]
-        elif part.op is Op.MULTIPLY and part.args[1].is_constant:
+        elif part.op is Op.MULTIPLY and is_number(part.args[1]):
             pending.append((part.args[0], factor * part.args[1].detail))
         elif part.op is Op.NEGATE:
             pending.append((part.args[0], -factor))
         else:
             terms[part] = terms.get(part, 0) + factor
-    return {term: factor for term, factor in terms.items() if factor}, offset
+    return {term: factor for term, factor in terms.items() if isinstance(factor, Extent) or factor}, offset
 
 
 def linear_sum(terms: Terms, offset: int, dtype: DType = INT32) -> Expr:
@@ -366,17 +461,29 @@ def _simplify_division(op: Op, value: Expr, divisor: int) -> Expr | None:
     """Take the multiples of the divisor out, which undoes the flattening of indices."""
     if divisor <= 0:
         raise ValueError(f"// and % take a positive divisor, not {divisor}")
-    if value.bounds == value.dtype.limits or value.uses & USES_CHECK:
+    # An index that is made of axes and sizes lies in some buffer, so it cannot wrap around.
+    may_wrap = value.bounds == value.dtype.limits and value.uses & (USES_VARIABLE | USES_SIZE) != USES_SIZE
+    if may_wrap or value.uses & USES_CHECK:
         return None
     terms, offset = linear_form(value)
-    whole = {term: factor // divisor for term, factor in terms.items() if factor % divisor == 0}
-    rest = linear_sum(
-        {term: terms[term] for term in terms if term not in whole}, offset % divisor, value.dtype
-    )
-    quotient = linear_sum(whole, offset // divisor, value.dtype)
-    least, greatest = (end // divisor for end in rest.bounds)
-    if least == greatest:
-        return quotient + least if op is Op.FLOOR_DIVIDE else rest - least * divisor
-    if not whole or rest.bounds == value.dtype.limits:
+    quotients = {term: exact_quotient(factor, divisor) for term, factor in terms.items()}
+    whole = {term: quotient for term, quotient in quotients.items() if quotient is not None}
+    carried = offset // divisor if is_fixed(offset, divisor) else exact_quotient(offset, divisor)
+    carried = 0 if carried is None else carried
+    others = {term: terms[term] for term in terms if term not in whole}
+    rest = linear_sum(others, offset - carried * divisor, value.dtype)
+    quotient = linear_sum(whole, carried, value.dtype)
+    if (settled := _settled_quotient(rest, divisor)) is not None:
+        return quotient + settled if op is Op.FLOOR_DIVIDE else rest - settled * divisor
+    if not whole or (rest.bounds == value.dtype.limits and not rest.uses & USES_SIZE):
         return None
     return quotient + rest // divisor if op is Op.FLOOR_DIVIDE else rest % divisor
+
+
+def _settled_quotient(value: Expr, divisor: int) -> int | None:
+    """value // divisor, if that is always the same."""
+    if is_fixed(divisor):
+        least, greatest = (end // divisor for end in value.bounds)
+        return least if least == greatest else None
+    least, greatest = difference_range(value)
+    return 0 if extents.at_most(0, least) and extents.at_most(greatest, divisor - 1) else None

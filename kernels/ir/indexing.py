@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from litekiln.graph.extents import is_fixed, maximum, same
 from litekiln.graph.tensor import Array, Shape
 from litekiln.kernels.ir.buffer import Buffer, row_major_strides
 from litekiln.kernels.ir.expression import (
@@ -41,10 +42,12 @@ def where_test_changes(test: Expr) -> tuple[Expr, int] | None:
     if len(terms) != 1:
         return None
     ((index, factor),) = terms.items()
+    if index.op is not Op.AXIS or not is_fixed(index.extent, factor, offset):
+        return None
     if test.op is Op.LESS_EQUAL:  # so that every test is factor * index + offset < 0
         offset -= 1
     change = -(offset // factor) if factor > 0 else offset // -factor + 1
-    return (index, change) if index.op is Op.AXIS and 0 < change <= index.bounds[1] else None
+    return (index, change) if 0 < change < index.extent else None
 
 
 def load_padded(buffer: Buffer, indices: Indices, fill: Operand) -> Expr:
@@ -70,7 +73,7 @@ def _rejoin(position: Expr) -> Expr:
         if term.op is Op.MODULO:
             whole = term.args[0]
             divisor = term.args[1].detail
-            if terms.get(whole // divisor) == factor * divisor:
+            if same(terms.get(whole // divisor, 0), factor * divisor):
                 rest = {other: terms[other] for other in terms if other not in (term, whole // divisor)}
                 return _rejoin(linear_sum(rest, offset) + whole * factor)
     return position
@@ -83,13 +86,14 @@ def unflatten(position: Expr, shape: Shape) -> tuple[Expr, ...]:
     """
     indices = []
     for extent in reversed(shape):
-        indices.append(position % max(extent, 1))
-        position = position // max(extent, 1)
+        indices.append(position % maximum(extent, 1))
+        position = position // maximum(extent, 1)
     return tuple(reversed(indices))
 
 
 def is_same_position(first: Expr, second: Expr) -> bool:
-    return linear_form(first) == linear_form(second)
+    terms, offset = linear_form(first, minus=second)
+    return not terms and same(offset, 0)
 
 
 def reshape_indices(indices: Indices, shape: Shape, new_shape: Shape) -> tuple[Expr, ...]:

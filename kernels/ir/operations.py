@@ -17,6 +17,7 @@ from litekiln.graph.tensor import Array, DType
 
 class Op(str, Enum):
     CONSTANT = "constant"
+    SIZE = "size"  # an Extent, which is known only at run time
     AXIS = "axis"  # a loop index of the primitive
     TOTAL = "total"  # the folded value, in an epilogue
     LOAD = "load"
@@ -29,8 +30,8 @@ class Op(str, Enum):
     MULTIPLY_ADD = "multiply_add"  # floats: a * b + c, rounded once or twice as the device prefers
     MULTIPLY_HIGH = "multiply_high"  # int32: (a * b + 2**30) >> 31, saturating
     DIVIDE = "divide"  # integers round toward zero; a zero divisor gives an arbitrary value
-    FLOOR_DIVIDE = "floor_divide"  # integers, by a positive constant
-    MODULO = "modulo"  # integers, by a positive constant; never negative
+    FLOOR_DIVIDE = "floor_divide"  # integers, by a positive constant or size
+    MODULO = "modulo"  # integers, by a positive constant or size; never negative
     REMAINDER = "remainder"  # floats: C's fmod
     MAXIMUM = "maximum"  # a > b ? a : b, so b wins if either is NaN
     MINIMUM = "minimum"  # a < b ? a : b

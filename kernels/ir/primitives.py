@@ -12,6 +12,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
+from litekiln.graph.extents import FreeSizes
 from litekiln.graph.tensor import DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import Expr, axes, cast, constant, maximum, minimum
@@ -265,3 +266,4 @@ class Computation:
     outputs: tuple[Buffer, ...]
     primitives: tuple[Primitive, ...]
     updates: tuple[tuple[Buffer, Buffer], ...] = ()
+    sizes: FreeSizes | None = None  # if any extent arrives at run time

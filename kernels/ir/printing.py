@@ -72,6 +72,8 @@ class Printer:
     def _text(self, part: Expr, args: list[str]) -> str:
         if part.op in (Op.CONSTANT, Op.AXIS):
             return repr(part)
+        if part.op is Op.SIZE:
+            return f"({part.detail})"
         if part.op is Op.LOAD:
             return f"{self.name(part.detail)}[{', '.join(args)}]"
         if part.op in _INFIX:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from litekiln.graph.extents import same
 from litekiln.graph.tensor import Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import Expr
@@ -68,9 +69,10 @@ def _stored(value: Expr, output: Buffer, extents: Shape, has_total: bool = False
 
 def _expression_problems(root: Expr, extents: Shape, has_total: bool = False) -> Iterator[str]:
     for part in walk(root):
-        if part.op is Op.AXIS and extents[part.detail : part.detail + 1] != (part.bounds[1] + 1,):
-            if 0 not in extents:
-                yield f"axis {part} runs to {part.bounds[1]}, among extents {list(extents)}"
+        if part.op is Op.AXIS and not (
+            part.detail < len(extents) and same(extents[part.detail], part.extent)
+        ):
+            yield f"axis {part} runs to {part.extent - 1}, among extents {list(extents)}"
         elif part.op is Op.TOTAL and not has_total:
             yield "a total is used outside an epilogue"
         elif part.op is Op.LOAD and len(part.args) != part.detail.rank:

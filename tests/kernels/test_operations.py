@@ -59,7 +59,7 @@ def operands(sketch, dtype):
 
 def test_the_cases_cover_every_operation():
     roots = [value for dtype in TYPES for value in expressions(*operands(Sketch(), dtype)[1])]
-    assert set(Op) - {part.op for part in walk(*roots)} == {Op.TOTAL, Op.REQUANTIZE, Op.CHECK}
+    assert set(Op) - {part.op for part in walk(*roots)} == {Op.SIZE, Op.TOTAL, Op.REQUANTIZE, Op.CHECK}
 
 
 @every_target
