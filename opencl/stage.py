@@ -23,17 +23,15 @@ from litekiln.kernels.ir.expression import (
     INT32,
     Expr,
     as_index,
-    axes,
     equal,
-    linear_form,
-    linear_sum,
     load,
     minimum,
 )
 from litekiln.kernels.ir.indexing import Indices, flatten, unflatten
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.primitives import Fold, Producer
-from litekiln.kernels.ir.traversal import at_indices, loads, substitute, walk
+from litekiln.kernels.ir.traversal import at_indices, substitute, walk
+from litekiln.kernels.passes.regions import reads_own_part
 from litekiln.opencl.code import Variable
 from litekiln.opencl.kernel import Kernel
 
@@ -98,13 +96,7 @@ class Stage(ABC):
 
     def reads_own_rows(self, buffer: Buffer, rows: int) -> bool:
         """Whether each of `rows` rows of the output needs only the same row of `buffer`."""
-        shape = self.step.output.shape
-        leading = next(shape[:rank] for rank in range(len(shape) + 1) if math.prod(shape[:rank]) == rows)
-        length = buffer.size // rows
-        start = flatten(axes(leading), leading) * length
-        reads = [part for part in loads(*self.step.expressions) if part.detail is buffer]
-        offsets = [linear_sum(*linear_form(flatten(part.args, buffer.shape) - start)) for part in reads]
-        return all(offset.bounds[0] >= 0 and offset.bounds[1] < length for offset in offsets)
+        return reads_own_part(self.step, buffer, rows)
 
 
 def splits(count: int) -> Iterator[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import DType
 from litekiln.kernels.ir.operations import Op
 
@@ -29,7 +30,7 @@ def _shift(function: Callable[[int, int], int]) -> Callable[[Bounds, Bounds], Bo
 def _divide(left: Bounds, right: Bounds) -> Bounds:
     if right[0] <= 0:
         return _UNKNOWN
-    return _hull(a // b if a >= 0 else -(-a // b) for a in left for b in right)
+    return _hull(a // b if a >= 0 else ceil_divide(a, b) for a in left for b in right)
 
 
 def _and(left: Bounds, right: Bounds) -> Bounds:

@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 
+from litekiln.graph.integers import round_up
 from litekiln.kernels.backend import Program, array_at
 from litekiln.kernels.passes import pipeline
 from litekiln.partitioning.backends import Backends
@@ -20,7 +21,7 @@ _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 def _beside_guard_page(buffer, is_at_end, poison):
     """An array like `buffer` whose end, or else whose start, touches a page that cannot be accessed."""
-    usable = -(-buffer.byte_count // mmap.PAGESIZE) * mmap.PAGESIZE
+    usable = round_up(buffer.byte_count, mmap.PAGESIZE)
     memory = np.frombuffer(mmap.mmap(-1, usable + 2 * mmap.PAGESIZE), np.uint8)
     memory[:] = poison
     for offset in (0, mmap.PAGESIZE + usable):
