@@ -18,7 +18,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from litekiln.graph.errors import BackendUnavailableError, ExecutionError, LitekilnError, UnsupportedError
+from litekiln.graph.errors import (
+    CodeGenerationUnavailableError,
+    ExecutionError,
+    LitekilnError,
+    UnsupportedError,
+)
 from litekiln.kernels.host import CData, address_of, keep_forever, require_executable_memory
 from litekiln.options import Options, idle_options, parse_options
 from litekiln.partitioning.backends import Backends
@@ -70,7 +75,7 @@ _observation: ContextVar[Observation | None] = ContextVar("observation", default
 def observe(is_timed: bool = False) -> Iterator[Observation]:
     """Collect what litekiln does with the interpreters that this thread creates inside the block.
 
-    There, a delegate with no usable back end fails to load, or a tool would report on TfLite instead.
+    There, a delegate that cannot generate code fails to load, or a tool would report on TfLite instead.
     """
     observation = Observation(is_timed=is_timed)
     token = _observation.set(observation)
@@ -95,7 +100,7 @@ class Plugin:
         try:
             self._backends = Backends(options)
             self._registration = self._register_kernel()
-        except BackendUnavailableError as error:
+        except CodeGenerationUnavailableError as error:
             self._stand_aside(error)
 
     def claim(self, subgraph: CData) -> None:
@@ -146,7 +151,7 @@ class Plugin:
             try:
                 registration.invoke = ffi.cast("NodeFunction", native_invoke(self._backends.cache))
             except Exception as error:  # then no model's code could be generated either
-                raise BackendUnavailableError(f"LLVM does not work: {_describe(error)}") from error
+                raise CodeGenerationUnavailableError(f"LLVM does not work: {_describe(error)}") from error
         return registration
 
     def _can_run(self) -> bool:
@@ -154,11 +159,11 @@ class Plugin:
         if self._is_usable and self._backends.generates_code:
             try:
                 require_executable_memory()
-            except BackendUnavailableError as error:
+            except CodeGenerationUnavailableError as error:
                 self._stand_aside(error)
         return self._is_usable
 
-    def _stand_aside(self, error: BackendUnavailableError) -> None:
+    def _stand_aside(self, error: CodeGenerationUnavailableError) -> None:
         """Claim nothing from now on, or raise the error where TfLite's kernels are not what is wanted."""
         if self.options.disable_tflite_runtime_fallback or _observation.get():
             raise error

@@ -41,5 +41,9 @@ class MissingDependencyError(LitekilnError, ImportError):
     """A feature needs an extra that is not installed."""
 
 
+class CodeGenerationUnavailableError(BackendUnavailableError):
+    """This process cannot make machine code, whatever the options: LLVM or executable memory is missing."""
+
+
 class ClRuntimeUnavailableError(BackendUnavailableError):
     """OpenCL cannot start: pyopencl, a driver or a working device is missing."""

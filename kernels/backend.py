@@ -83,8 +83,13 @@ class Backend(ABC):
     takes_free_sizes = False  # whether it compiles a Computation that has `sizes`
 
     @abstractmethod
-    def compile(self, computation: Computation, key: str | None = None) -> Program:
-        """`key` identifies the computation, its constants included; with it the result may be cached."""
+    def compile(
+        self, computation: Computation, key: str | None = None, tuning_key: str | None = None
+    ) -> Program:
+        """`key` identifies the computation, its constants included; with it the result may be cached.
+
+        `tuning_key` identifies it in a tuning file, and stays the same from one release to the next.
+        """
 
 
 def array_at(address: int, buffer: Buffer) -> Array:

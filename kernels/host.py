@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from litekiln.graph.errors import BackendUnavailableError
+from litekiln.graph.errors import CodeGenerationUnavailableError
 from litekiln.kernels.host_h import ffi
 
 CData: TypeAlias = Any  # a pointer, an array or a struct of cffi's
@@ -50,7 +50,7 @@ def keep_forever(value: object) -> None:
 
 
 def require_executable_memory() -> None:
-    """Raise BackendUnavailableError unless this process may run code that it has written.
+    """Raise CodeGenerationUnavailableError unless this process may run code that it has written.
 
     PR_SET_MDWE, SELinux and seccomp can each forbid that. LLVM takes no notice, and its code then faults.
     """
@@ -58,7 +58,7 @@ def require_executable_memory() -> None:
         start[0] = b"\0"  # a policy may tell a page that was written from a fresh one
         if _libc.mprotect(start, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
             reason = os.strerror(ffi.errno)
-            raise BackendUnavailableError(f"this process may not make memory executable ({reason})")
+            raise CodeGenerationUnavailableError(f"this process may not make memory executable ({reason})")
 
 
 # Forks

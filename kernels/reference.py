@@ -30,7 +30,10 @@ class ReferenceProgram(Program):
         computation = self._computation
         seconds = []
         addresses = dict(zip(computation.inputs, tensors, strict=False))
-        memory = {buffer: array_at(address, buffer).copy() for buffer, address in addresses.items()}
+        memory = {buffer: array_at(address, buffer) for buffer, address in addresses.items()}
+        memory |= {
+            buffer: array.copy() for buffer, array in memory.items() if buffer not in computation.tables
+        }
         for primitive in computation.primitives:
             start = time.perf_counter()
             run_primitives([primitive], memory)
@@ -48,5 +51,7 @@ class ReferenceProgram(Program):
 class ReferenceBackend(Backend):
     name = "CpuRef"
 
-    def compile(self, computation: Computation, key: str | None = None) -> Program:
+    def compile(
+        self, computation: Computation, key: str | None = None, tuning_key: str | None = None
+    ) -> Program:
         return ReferenceProgram(computation)

@@ -58,16 +58,21 @@ class GpuBackend(Backend):
         self.device = _devices[self.driver]
         _logger.info("GpuAcc runs on %s: %s", self.driver.name, self.device)
 
-    def compile(self, computation: Computation, key: str | None = None) -> GpuProgram:
-        if key is not None:  # tuning files hold keys of this form
-            key += f" on {self.driver.identity}"
-            key += "" if self._storage is Float16Storage.NONE else " in float16"
-        tuning = self._tuning(computation, key)
+    def compile(
+        self, computation: Computation, key: str | None = None, tuning_key: str | None = None
+    ) -> GpuProgram:
+        key = self._on_this_device(key)
+        tuning = self._tuning(computation, key, self._on_this_device(tuning_key))
         program = self._program(computation, key, _Recipe(self.device, tuning, self._storage))
         if status := program.blueprint.overflow_status:  # built now, since an inference must not wait for it
             wider = self._program(computation, key, _Recipe(self.device, tuning, Float16Storage.WEIGHTS))
             program.hand_over_on(status, wider)
         return program
+
+    def _on_this_device(self, key: str | None) -> str | None:
+        """The key, with the device and the storage. Tuning files hold keys of this form."""
+        storage = "" if self._storage is Float16Storage.NONE else " in float16"
+        return None if key is None else f"{key} on {self.driver.identity}{storage}"
 
     def _program(self, computation: Computation, key: str | None, recipe: _Recipe) -> GpuProgram:
         """The program from the cache if there is a key, and else a fresh one."""
@@ -75,7 +80,8 @@ class GpuBackend(Backend):
             blueprint, built = self._build(computation, recipe)
         else:
             blueprint, built = self._fetch(computation, key, recipe)
-        return GpuProgram(self.driver, recipe.device, blueprint, built, self._replay)
+        tables = list(computation.tables.values())
+        return GpuProgram(self.driver, recipe.device, blueprint, built, self._replay, tables)
 
     def _fetch(
         self, computation: Computation, key: str, recipe: _Recipe
@@ -127,9 +133,9 @@ class GpuBackend(Backend):
                 exceeded[number] = limit
         return exceeded
 
-    def _tuning(self, computation: Computation, key: str | None) -> Tuning:
-        if self._tuning_file and key in self._tuning_file.results:
-            return self._tuning_file.results[key]
+    def _tuning(self, computation: Computation, key: str | None, tuning_key: str | None) -> Tuning:
+        if self._tuning_file and tuning_key in self._tuning_file.results:
+            return self._tuning_file.results[tuning_key]
         if not self._tuning_level:
             return Tuning()
 
@@ -147,8 +153,8 @@ class GpuBackend(Backend):
         if key is None:
             return Tuning.of(search().metadata)
         tuning = Tuning.of(self._cache.fetch(f"opencl tuning {key} {self._tuning_level}", search).metadata)
-        if self._tuning_file:
-            self._tuning_file.add(key, tuning)
+        if self._tuning_file and tuning_key:
+            self._tuning_file.add(tuning_key, tuning)
         return tuning
 
     def _probed_device(self) -> Device:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
+from litekiln.graph.integers import round_up
 from litekiln.graph.tensor import Array
 from litekiln.kernels.backend import Workload
 from litekiln.kernels.status import StatusTable
 
+ALIGNMENT = 128  # a cache line, so that neighbouring work-items' loads make as few transactions as can be
 FLOAT16_OVERFLOW = "an activation is too large for float16"  # the message of the check on such a store
 
 
@@ -19,9 +23,15 @@ class Pool(str, Enum):
     ARENA = "arena"
     CONSTANTS = "constants"
     EXCHANGE = "exchange"
+    TABLES = "tables"
 
 
 Argument = Pool | int
+
+
+def table_offsets(byte_counts: Iterable[int]) -> list[int]:
+    """Where tables of these sizes start in their pool, and last where the pool ends."""
+    return list(itertools.accumulate((round_up(count, ALIGNMENT) for count in byte_counts), initial=0))
 
 
 class Float16Storage(Enum):

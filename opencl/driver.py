@@ -9,9 +9,12 @@ from functools import cache
 from typing import cast
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from litekiln.graph.errors import BackendUnavailableError, ClRuntimeUnavailableError, InvalidArgumentError
 from litekiln.graph.tensor import Array
 from litekiln.opencl.binding import cl
+from litekiln.opencl.blueprint import table_offsets
 from litekiln.opencl.device import ARCHITECTURES, OTHER_GPU, PROCESSOR, Architecture, Device
 from litekiln.opencl.discovery import FoundDevice, discover, require_own_process
 
@@ -72,6 +75,17 @@ class Constants:
         self.array, self.buffer = array, cl.Buffer(context, flags, hostbuf=array)
 
 
+class Tables:
+    """A computation's tables on the device. Holding the arrays keeps their identities from naming others."""
+
+    def __init__(self, queue: cl.CommandQueue, arrays: Sequence[Array]) -> None:
+        *offsets, byte_count = table_offsets(array.nbytes for array in arrays)
+        self.arrays = arrays
+        self.buffer = cl.Buffer(queue.context, cl.mem_flags.READ_ONLY, byte_count)
+        for array, offset in zip(arrays, offsets, strict=True):
+            cl.enqueue_copy(queue, self.buffer, np.ascontiguousarray(array), dst_offset=offset)
+
+
 class Driver:
     """One device and its context."""
 
@@ -83,6 +97,7 @@ class Driver:
         self.identity = f"{self.name} {device.platform.version} {device.driver_version}"
         self.advertised = self._describe()  # what the device says of itself; probes settle the rest
         self._constants: WeakValueDictionary[int, Constants] = WeakValueDictionary()
+        self._tables: WeakValueDictionary[tuple[int, ...], Tables] = WeakValueDictionary()
 
     def _describe(self) -> Device:
         device = self.device
@@ -132,4 +147,12 @@ class Driver:
         shared = self._constants.get(array.ctypes.data)
         if shared is None:
             shared = self._constants[array.ctypes.data] = Constants(self.context, array)
+        return shared
+
+    def tables(self, queue: cl.CommandQueue, arrays: Sequence[Array]) -> Tables:
+        """`arrays` on the device. A partition's programs for all shapes share one upload."""
+        identities = tuple(map(id, arrays))
+        shared = self._tables.get(identities)
+        if shared is None:
+            shared = self._tables[identities] = Tables(queue, arrays)
         return shared

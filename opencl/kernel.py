@@ -25,11 +25,11 @@ from litekiln.kernels.ir.expression import (
 from litekiln.kernels.ir.indexing import flatten
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.traversal import walk
-from litekiln.opencl.blueprint import Argument, Pool
+from litekiln.opencl.blueprint import ALIGNMENT, Argument, Pool
 from litekiln.opencl.code import Code, named
 from litekiln.opencl.device import Device
 from litekiln.opencl.halves import checked_for_overflow
-from litekiln.opencl.memory import ALIGNMENT, Memory
+from litekiln.opencl.memory import Memory
 from litekiln.opencl.printer import stored_type
 from litekiln.opencl.replay_h import ffi
 

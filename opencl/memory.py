@@ -1,4 +1,4 @@
-"""Where each buffer lives on the device: three allocations hold them all."""
+"""Where each buffer lives on the device: four allocations hold them all."""
 
 from __future__ import annotations
 
@@ -12,10 +12,8 @@ from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.primitives import Computation
 from litekiln.kernels.passes.plan import Lifetime, Plan, place_in_arena
 from litekiln.kernels.status import StatusTable
-from litekiln.opencl.blueprint import Copy, Exchange, Pool
+from litekiln.opencl.blueprint import ALIGNMENT, Copy, Exchange, Pool, table_offsets
 from litekiln.opencl.replay_h import ffi
-
-ALIGNMENT = 128  # a cache line, so that neighbouring work-items' loads make as few transactions as can be
 
 
 class Place(NamedTuple):
@@ -35,6 +33,9 @@ class Memory:
         self._places: dict[Buffer, Place] = {}
         self.constants = ConstantPool(ALIGNMENT)
         self.exchange = self._place_tensors(computation)
+        offsets = table_offsets(table.byte_count for table in computation.tables)
+        for table, offset in zip(computation.tables, offsets, strict=False):
+            self._places[table] = Place(Pool.TABLES, offset)
 
     def byte_count(self, home: Buffer) -> int:
         return home.byte_count // 2 if home in self.halved else home.byte_count
@@ -52,8 +53,9 @@ class Memory:
 
     def _place_tensors(self, computation: Computation) -> Exchange:
         updated = [target for target, _ in computation.updates]
-        inputs = sorted(computation.inputs, key=lambda home: home in updated)
-        outputs = [home for home, position in self.plan.tensors.items() if position >= len(inputs)]
+        varying = (home for home in computation.inputs if home not in computation.tables)
+        inputs = sorted(varying, key=lambda home: home in updated)
+        outputs = [home for home in self.plan.tensors if home not in computation.inputs]
         offsets, end = {}, 0
         for home in (*inputs, self.report, *outputs):
             offsets[home] = end

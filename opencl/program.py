@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from litekiln.graph.errors import BackendUnavailableError, ExecutionError
+from litekiln.graph.tensor import Array
 from litekiln.kernels.backend import Entry, Program
 from litekiln.kernels.host import CData, address_of, keep_forever
 from litekiln.opencl.binding import cl, error_name, function_address
@@ -28,18 +29,24 @@ class GpuProgram(Program):
     entry: Entry
 
     def __init__(
-        self, driver: Driver, device: Device, blueprint: Blueprint, built: cl.Program | None, replay: int
+        self,
+        driver: Driver,
+        device: Device,
+        blueprint: Blueprint,
+        built: cl.Program | None,
+        replay: int,
+        tables: Sequence[Array],
     ) -> None:
         self.blueprint = blueprint
         self.workloads = [launch.workload for launch in blueprint.launches]
         self.launch_count = len(blueprint.order)
         self.arena_bytes = blueprint.arena_bytes + blueprint.exchange.byte_count
-        self.constant_bytes = len(blueprint.constants)
+        self.constant_bytes = len(blueprint.constants) + sum(table.nbytes for table in tables)
         self._driver = driver
         self._wider: GpuProgram | None = None
         with reported("allocate memory"):
             self._queue = cl.CommandQueue(driver.context)
-            self._allocate(device.shares_host_memory)
+            self._allocate(device.shares_host_memory, tables)
             self._kernels = [self._bind(built, launch) for launch in blueprint.launches if built]
         self.state = ffi.new("State *", {"queue": _pointer(self._queue), "process": os.getpid()})
         self._describe_functions()
@@ -85,7 +92,7 @@ class GpuProgram(Program):
             return f"{self._driver.name} did not finish every kernel; its driver may have stopped one"
         return self.blueprint.statuses.message_of(status)
 
-    def _allocate(self, shares_host_memory: bool) -> None:
+    def _allocate(self, shares_host_memory: bool, tables: Sequence[Array]) -> None:
         """Make the pools. A device with the host's memory works in the mappable buffer; others copy."""
         context, blueprint, flags = self._driver.context, self.blueprint, cl.mem_flags
         size = blueprint.exchange.byte_count
@@ -97,6 +104,9 @@ class GpuProgram(Program):
         if len(blueprint.constants):
             self._constants = self._driver.constants(blueprint.constants)
             self._pools[Pool.CONSTANTS] = self._constants.buffer
+        if tables:
+            self._tables = self._driver.tables(self._queue, tables)
+            self._pools[Pool.TABLES] = self._tables.buffer
 
     def _bind(self, built: cl.Program, launch: Launch) -> cl.Kernel:
         kernel = cl.Kernel(built, launch.kernel)

@@ -136,6 +136,7 @@ class _WatchedProgram(Program):
         self.workloads = program.workloads
         self.arena_bytes, self.constant_bytes = program.arena_bytes, program.constant_bytes
         self._inputs = list(lowering.inputs.values())
+        self._first_output = len(lowering.arguments)
         self._outputs = {tensor: lowering.buffer(tensor) for tensor in outputs}
         inner = {tensor: lowering.buffer(tensor) for tensor in monitor.inner_tensors(lowering, outputs)}
         self._inner = {tensor: np.zeros(buffer.shape, buffer.dtype.numpy) for tensor, buffer in inner.items()}
@@ -152,7 +153,7 @@ class _WatchedProgram(Program):
         seconds = self._program.profile(addresses, threads)
         monitor.runs.append(Run(self._compilation, start, time.perf_counter() - start, np.array(seconds)))
         if monitor.options.dump_dir or monitor.options.debug_data:
-            outputs = list(map(array_at, tensors[len(self._inputs) :], self._outputs.values()))
+            outputs = list(map(array_at, tensors[self._first_output :], self._outputs.values()))
             monitor.dump(f"{request}_Output", outputs)
             if monitor.options.debug_data:
                 self._print(self._inner | dict(zip(self._outputs, outputs, strict=True)))

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from litekiln.graph.errors import LayerValidationError, UnsupportedError
-from litekiln.graph.model import ABSENT, Graph, Operator
+from litekiln.graph.model import ABSENT, Graph, Operator, Tensor
 from litekiln.graph.sparsity import densify
 from litekiln.graph.specs import infer_shapes
 from litekiln.graph.tensor import Array, DType, Shape, TensorInfo
@@ -23,6 +23,7 @@ from litekiln.lowering.registry import definition_of
 
 # A lazy constant computes its operands recursively, so a long chain of them is cut into short ones.
 LONGEST_LAZY_CHAIN = 16
+SMALLEST_TABLE_BYTES = 1 << 18  # a smaller constant costs next to nothing to hash and to keep in the cache
 
 
 class Lowering:
@@ -41,10 +42,12 @@ class Lowering:
         self.graph = graph
         self.shapes = dict(shapes or {})  # gains each output for which the shape rule passes
         self.inputs: dict[int, Buffer] = {}
+        self.tables: dict[int, Buffer] = {}  # the constants that are read in place, as further inputs
         self.primitives: list[Primitive] = []
         self.fingerprints: list[str] = []  # of what each user-defined operator built, for the cache key
         self._values = values or {}
         self._tensors: dict[int, Input] = {}
+        self._compiled_in: set[int] = set()  # the tensors that some node reads other than as a table
         self._chain_lengths: dict[int, int] = {}
         self._shared: dict[Hashable, object] = {}
 
@@ -70,6 +73,7 @@ class Lowering:
             sources = [operand.buffer for operand in operands if operand]
             self.fingerprints.append(digest_primitives(sources, node.build.primitives, results))
         self.primitives += node.build.primitives
+        self._note_tables(node)
         self._shared.update(shared.maps[0])
         for position, value in node.updates.items():
             variable = node.input(position)
@@ -86,6 +90,16 @@ class Lowering:
             return False
         return True
 
+    @property
+    def arguments(self) -> dict[int, Buffer]:
+        """The inputs of the computation, in order, by their tensors."""
+        return self.inputs | self.tables
+
+    @property
+    def only_gathered(self) -> frozenset[int]:
+        """The constants on whose values nothing in the computation depends until it runs."""
+        return frozenset(self.tables.keys() - self._compiled_in)
+
     def buffer(self, tensor: int) -> Buffer:
         return self._read(tensor).buffer
 
@@ -94,11 +108,23 @@ class Lowering:
         self._tensors.pop(tensor, None)
 
     def computation(self, outputs: Sequence[int]) -> Computation:
-        """The computation that gives these tensors. Its inputs are those of `self.inputs`, in that order."""
+        """The computation that gives these tensors. Its inputs are `self.arguments`."""
         results = tuple(self.buffer(tensor) for tensor in outputs)
         latest = ((buffer, self.buffer(tensor)) for tensor, buffer in self.inputs.items())
         updates = tuple((first, last) for first, last in latest if first is not last)
-        return Computation(tuple(self.inputs.values()), results, tuple(self.primitives), updates)
+        tables = {table: _stored_values(self.graph.tensors[i]) for i, table in self.tables.items()}
+        return Computation(
+            tuple(self.arguments.values()), results, tuple(self.primitives), updates, tables=tables
+        )
+
+    def _note_tables(self, node: Node) -> None:
+        for tensor, operand in zip(node.operator.inputs, node.operands, strict=True):
+            if operand is None or operand.table is None:
+                continue
+            if any(operand.table in primitive.reads for primitive in node.build.primitives):
+                self.tables[tensor] = operand.table
+            else:
+                self._compiled_in.add(tensor)
 
     def _read(self, index: int) -> Input:
         if index not in self._tensors:
@@ -115,7 +141,8 @@ class Lowering:
                 buffer = _empty(info)
             else:
                 buffer = self.inputs[index] = Buffer(info.shape, info.dtype)
-            self._tensors[index] = Input(info, buffer, tensor.is_variable, tensor.sparsity is not None)
+            is_sparse = tensor.sparsity is not None
+            self._tensors[index] = Input(info, buffer, tensor.is_variable, is_sparse, _table(tensor, info))
         return self._tensors[index]
 
     def _info(self, index: int) -> TensorInfo:
@@ -143,6 +170,18 @@ class Lowering:
                 self._chain_lengths[tensor] = length
             elif buffer.is_constant:
                 buffer.value  # noqa: B018
+
+
+def _table(tensor: Tensor, info: TensorInfo) -> Buffer | None:
+    """An input that can stand for the tensor, if that is a large constant that needs no unpacking."""
+    is_plain = tensor.data is not None and tensor.sparsity is None and info.dtype is not DType.INT4
+    is_large = info.size * info.dtype.size >= SMALLEST_TABLE_BYTES
+    return Buffer(info.shape, info.dtype) if is_plain and is_large else None
+
+
+def _stored_values(tensor: Tensor) -> Array:
+    assert tensor.data is not None
+    return tensor.data
 
 
 def _empty(info: TensorInfo) -> Buffer:

@@ -61,6 +61,8 @@ class Input(Operand):
     buffer: Buffer
     is_variable: bool = False
     is_sparse: bool = False
+    # For a large constant: the same values as an input of the computation, read where they lie in the model.
+    table: Buffer | None = None
 
     def constant(self, role: str) -> Array:
         """The values, which must be known while compiling."""

@@ -51,9 +51,14 @@ def _checked(value: Expr, indices: Indices, shape: Shape, name: str) -> Expr:
     return check(is_inside(indices, shape), value, f"{name} index out of bounds")
 
 
+def _gathered(source: Input, indices: Buffer) -> Buffer:
+    """What to load from. Indices that arrive at run time leave most of a large constant untouched on disk."""
+    return source.buffer if source.table is None or indices.is_constant else source.table
+
+
 def validate_gather_operator(node: Node) -> Buffer:
-    source = copied_input(node, USUAL).buffer
     indices = _indices(node, 1, GATHER_INDICES)
+    source = _gathered(copied_input(node, USUAL), indices)
     axis, shared = gather_axes(node.options, source.shape, indices.shape)
     end = axis + indices.rank - shared
 
@@ -75,8 +80,8 @@ def _addressed(indices: Buffer, at: Indices) -> list[Expr]:
 
 
 def validate_gather_nd_operator(node: Node) -> Buffer:
-    source = copied_input(node, USUAL).buffer
     indices = _indices(node, 1, GATHER_INDICES)
+    source = _gathered(copied_input(node, USUAL), indices)
 
     def element(at: Indices) -> Expr:
         where = _addressed(indices, at)
@@ -98,7 +103,7 @@ def validate_embedding_lookup_operator(node: Node) -> Buffer:
 
     def element(at: Indices) -> Expr:
         row = load(indices, at[:1])
-        value = load(table.buffer, (row, *at[1:]))
+        value = load(_gathered(table, indices), (row, *at[1:]))
         if is_dynamic_range and table.quantization:
             # TfLite reads a uint8 table as the int8 one that old converters meant.
             steps = cast(cast(value, DType.INT8), FLOAT32)

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 from collections.abc import Container, Iterator
 from contextvars import ContextVar
 
-from litekiln.graph.errors import BackendUnavailableError, InvalidArgumentError, LitekilnError
+from litekiln.graph.errors import (
+    BackendUnavailableError,
+    CodeGenerationUnavailableError,
+    InvalidArgumentError,
+    LitekilnError,
+)
 from litekiln.kernels.backend import Backend, Program
 from litekiln.kernels.cache import Cache
 from litekiln.kernels.host import require_executable_memory
@@ -27,25 +33,26 @@ def create_backend(name: str, options: Options, cache: Cache) -> Backend:
         from litekiln.kernels.reference import ReferenceBackend
 
         return ReferenceBackend()
-    require_executable_memory()  # GpuAcc also launches its kernels from generated code
+    try:
+        require_executable_memory()
+        importlib.import_module("litekiln.kernels.llvm.jit")  # GpuAcc also launches from generated code
+    except LitekilnError:
+        raise
+    except Exception as error:  # a broken library may raise anything while it is imported
+        raise CodeGenerationUnavailableError(f"{name} cannot be loaded: {error}") from error
     create = _create_cpu_backend if name == "CpuAcc" else _create_gpu_backend
     try:
         return create(options, cache)
     except LitekilnError:
         raise
-    except Exception as error:  # a broken library may raise anything while it is imported
+    except Exception as error:
         raise BackendUnavailableError(f"{name} cannot be loaded: {error}") from error
 
 
 def _create_cpu_backend(options: Options, cache: Cache) -> Backend:
     from litekiln.kernels.cpu.backend import CpuBackend
-    from litekiln.kernels.cpu.targets.catalogue import runnable_targets
 
-    target = options.cpu_target
-    if target is not None and target not in runnable_targets() and not _is_compiling_only.get():
-        valid = ", ".join(runnable_targets())
-        raise BackendUnavailableError(f"cpu-target is {target!r}; on this processor it takes {valid}")
-    return CpuBackend(target, cache)
+    return CpuBackend(options.cpu_target, cache)
 
 
 def _create_gpu_backend(options: Options, cache: Cache) -> Backend:
@@ -70,28 +77,21 @@ def compiling_only() -> Iterator[None]:
         _is_compiling_only.reset(token)
 
 
-def _check_target_name(name: str) -> None:
-    """A misspelled target is the caller's mistake on any machine, unlike one that this processor lacks."""
+def _check_target(name: str) -> None:
     try:
-        from litekiln.kernels.cpu.targets.catalogue import TARGETS
-    except Exception:  # starting the back end reports it
+        from litekiln.kernels.cpu.targets.catalogue import TARGETS, runnable_targets
+
+        valid = list(TARGETS if _is_compiling_only.get() else runnable_targets())
+    except Exception:  # LLVM is broken, which starting the back end reports
         return
-    if name not in TARGETS:
-        raise InvalidArgumentError(f"cpu-target is {name!r}; it takes {', '.join(TARGETS)}")
-
-
-def _first_choices(options: Options) -> list[str]:
-    """The back ends that nodes may be claimed for. TfLite's own kernels are a faster fallback than CpuRef."""
-    first, *others = options.backends
-    if not options.disable_tflite_runtime_fallback:
-        others = [name for name in others if name != "CpuRef"]
-    return [first, *others]
+    if name not in valid:
+        raise InvalidArgumentError(f"cpu-target is {name!r}; on this processor it takes {', '.join(valid)}")
 
 
 class Backends:
     """Those that the options list, and then the CPU's: a claimed node cannot go back to TfLite.
 
-    Creating it raises BackendUnavailableError if there is none that nodes should be claimed for.
+    Creating it raises BackendUnavailableError if none of those listed can start.
     """
 
     def __init__(self, options: Options) -> None:
@@ -100,7 +100,7 @@ class Backends:
         self._started: dict[str, Backend] = {}
         self._warned: set[str] = set()
         if options.cpu_target is not None:
-            _check_target_name(options.cpu_target)
+            _check_target(options.cpu_target)
         first = self._start_first_usable()
         later = options.backends[options.backends.index(first) :]
         self.names = list(dict.fromkeys([*later, "CpuAcc", "CpuRef"]))
@@ -110,14 +110,16 @@ class Backends:
         """Whether programs are machine code. Those of CpuRef run through Python."""
         return self.names[0] != "CpuRef"
 
-    def compile(self, computation: Computation, key: str, failed: Container[str]) -> tuple[str, Program]:
+    def compile(
+        self, computation: Computation, key: str, tuning_key: str | None, failed: Container[str]
+    ) -> tuple[str, Program]:
         """The first back end that is not in `failed` and can compile it, and its program."""
         for name in self.names:
             if name == "CpuRef":
                 break
             if name not in failed:
                 try:
-                    return name, self._start(name).compile(computation, key)
+                    return name, self._start(name).compile(computation, key, tuning_key)
                 except Exception as error:
                     self.report_failure(name, error)
         return "CpuRef", self._start("CpuRef").compile(computation, key)
@@ -130,10 +132,13 @@ class Backends:
 
     def _start_first_usable(self) -> str:
         problems: list[str] = []
-        for name in _first_choices(self._options):
+        for name in self._options.backends:
             try:
                 self._start(name)
             except BackendUnavailableError as error:
+                is_strict = self._options.disable_tflite_runtime_fallback
+                if isinstance(error, CodeGenerationUnavailableError) and not is_strict:
+                    raise  # only CpuRef is left, and TfLite's own kernels are faster
                 problems.append(str(error))
                 continue
             for problem in problems:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from blake3 import blake3
@@ -12,21 +13,40 @@ from litekiln.graph.tensor import Array
 from litekiln.kernels.blobs import as_bytes
 
 
-def digest_nodes(graph: Graph, nodes: Sequence[int]) -> str:
-    """Covers all that a lowering sees of these nodes, but for the shapes that can change."""
-    digest, tensors = blake3(), set[int]()
+def digest_nodes(graph: Graph, nodes: Sequence[int], only_gathered: Container[int] = ()) -> str:
+    """Covers all that a lowering sees of these nodes, but for the shapes that can change.
+
+    The values of the tensors in `only_gathered` are left out too: hashing would read them all from disk.
+    """
+    digest = blake3()
+    for node in nodes:
+        digest.update(repr((node, graph.operators[node])).encode())
+    for index in tensors_of(graph, nodes):
+        tensor = graph.tensors[index]
+        if index in only_gathered:
+            tensor = replace(tensor, data=np.zeros(0))
+        for chunk in tensor_chunks(tensor):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def tensors_of(graph: Graph, nodes: Sequence[int]) -> list[int]:
+    """Every tensor that these nodes name, in ascending order."""
+    tensors = set[int]()
     for node in nodes:
         operator = graph.operators[node]
-        digest.update(repr((node, operator)).encode())
         tensors.update(operator.inputs, operator.outputs, operator.intermediates)
-    for index in sorted(tensors - {ABSENT}):
-        for part in _parts(graph.tensors[index]):
-            if isinstance(part, np.ndarray):
-                digest.update(b"%d:" % part.nbytes)
-                digest.update(as_bytes(part).data)
-            else:
-                digest.update(repr(part).encode())
-    return digest.hexdigest()
+    return sorted(tensors - {ABSENT})
+
+
+def tensor_chunks(tensor: Tensor) -> Iterator[bytes | memoryview]:
+    """The bytes to hash for a tensor. Keys in users' GPU tuning files depend on them."""
+    for part in _parts(tensor):
+        if isinstance(part, np.ndarray):
+            yield b"%d:" % part.nbytes
+            yield as_bytes(part).data
+        else:
+            yield repr(part).encode()
 
 
 def _parts(tensor: Tensor) -> Iterator[tuple[object, ...] | Array | None]:

@@ -8,7 +8,6 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -24,6 +23,7 @@ from litekiln.options import Options
 from litekiln.partitioning.backends import Backends
 from litekiln.partitioning.cache_key import digest_nodes
 from litekiln.partitioning.claim import Claim, Fragment
+from litekiln.partitioning.tuning_key import tuning_key
 from litekiln.tflite.context import Context
 from litekiln.tflite.fast_invoke import Dispatcher, FastPath
 
@@ -81,6 +81,7 @@ class Partition:
         self._context, self._backends, self._options = context, backends, options
         self._variants: dict[KnownInputs, Variant] = {}  # the most recently used comes last
         self._failed_backends: set[str] = set()
+        self._digests: dict[frozenset[int], str] = {}  # of the nodes, by the constants that each leaves out
         # No reader of a static tensor takes it from TfLite's memory, unless it is the application.
         unread = claim.static.intersection(fragment.outputs).difference(claim.graph.outputs)
         self.outputs = [tensor for tensor in fragment.outputs if tensor not in unread]
@@ -191,14 +192,19 @@ class Partition:
         """`started` is the time at which the lowering began, for the monitor."""
         check_cancelled()
         written = [tensor for tensor, output in outputs.items() if all(output.shape)]
-        arguments = (*lowering.inputs, *written)
+        arguments = (*lowering.arguments, *written)
         inner = self.monitor.inner_tensors(lowering, written) if self.monitor else []
         key = hashlib.sha256(
-            repr((self._digest, lowering.fingerprints, arguments, inner, inputs)).encode()
+            repr((self._digest(lowering), lowering.fingerprints, arguments, inner, inputs)).encode()
         ).hexdigest()
+        lasting_key = None
+        if self._options.gpu_tuning_file:
+            lasting_key = tuning_key(
+                self.claim.graph, self.nodes, (*lowering.inputs, *written), inner, inputs
+            )
         computation = lowering.computation(written + inner)
         lowered = time.perf_counter()
-        backend, program = self._backends.compile(computation, key, self._failed_backends)
+        backend, program = self._backends.compile(computation, key, lasting_key, self._failed_backends)
         if self.monitor:
             program = self.monitor.watch(backend, program, lowering, written, (started, lowered))
         _logger.info(
@@ -206,6 +212,7 @@ class Partition:
         )
         shapes = {tensor: output.shape for tensor, output in outputs.items()}
         shapes |= {tensor: known.shape for tensor, known in zip(self.inputs, inputs, strict=True)}
+        shapes |= {tensor: table.shape for tensor, table in lowering.tables.items()}
         fast_path = self._fast_path(program, arguments, shapes)
         return Variant(backend, program, arguments, outputs, fast_path, lowering.shapes)
 
@@ -236,9 +243,11 @@ class Partition:
             lowering.add(node, is_claimed=True)
         return lowering
 
-    @cached_property
-    def _digest(self) -> str:
-        return digest_nodes(self.claim.graph, self.nodes)
+    def _digest(self, lowering: Lowering) -> str:
+        left_out = lowering.only_gathered
+        if left_out not in self._digests:
+            self._digests[left_out] = digest_nodes(self.claim.graph, self.nodes, left_out)
+        return self._digests[left_out]
 
     def _needed_nodes(self) -> list[int]:
         """The nodes to lower: those that give its static tensors, whoever claimed them, and then its own."""

@@ -17,7 +17,9 @@ class CpuBackend(Backend):
         """A target that this processor cannot run is good for filling a cache, and nothing else."""
         self.target, self._cache = TARGETS[target or runnable_targets()[0]], cache
 
-    def compile(self, computation: Computation, key: str | None = None) -> Program:
+    def compile(
+        self, computation: Computation, key: str | None = None, tuning_key: str | None = None
+    ) -> Program:
         def build() -> Artifact:
             from litekiln.kernels.cpu.compiler import compile_computation  # a warm start needs no generator
 

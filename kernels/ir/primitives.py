@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from litekiln.graph.extents import FreeSizes
-from litekiln.graph.tensor import DType, Shape
+from litekiln.graph.tensor import Array, DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import Expr, axes, cast, constant, maximum, minimum
 from litekiln.kernels.ir.expression import load as load_element
@@ -260,6 +260,9 @@ class Computation:
 
     An output may be any buffer: a constant, an input, or one listed twice. `updates` pairs an input
     with the value to store over it once everything else is done.
+
+    `tables` has the values of those inputs that are the same in every run. They are for a back end that
+    cannot read the caller's memory. Code must not depend on them, since a cache key leaves them out.
     """
 
     inputs: tuple[Buffer, ...]
@@ -267,3 +270,4 @@ class Computation:
     primitives: tuple[Primitive, ...]
     updates: tuple[tuple[Buffer, Buffer], ...] = ()
     sizes: FreeSizes | None = None  # if any extent arrives at run time
+    tables: Mapping[Buffer, Array] = field(default_factory=dict)

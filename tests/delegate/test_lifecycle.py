@@ -159,7 +159,7 @@ def test_a_failure_before_the_claim_gives_right_outputs(monkeypatch, owner, name
 
 
 class LostDevice(Backend, Program):
-    def compile(self, computation, key=None):
+    def compile(self, computation, *keys):
         return self
 
     def run(self, tensors, threads=1):

@@ -6,12 +6,12 @@ import platform
 import pytest
 
 import litekiln
-from litekiln.graph.errors import BackendUnavailableError
+from litekiln.graph.errors import BackendUnavailableError, CodeGenerationUnavailableError
 from litekiln.partitioning import backends
 from litekiln.plugin import observe
 from tests.delegate.models import quantized_network, split_network
 from tests.support import model_bytes, seeded_inputs
-from tests.support.host import STRICT, load_delegate, logged_warnings, oracle, partition_count, run_steps
+from tests.support.host import STRICT, load_delegate, logged_warnings, oracle, run_steps
 
 
 def backend_used(options):
@@ -67,34 +67,33 @@ def no_gpu(monkeypatch):
 def test_a_back_end_that_cannot_start_gives_way(no_gpu):
     with logged_warnings() as warnings:
         assert backend_used({"backends": "GpuAcc,CpuAcc"}) == "CpuAcc"
-        assert backend_used({"backends": "GpuAcc,CpuRef"} | STRICT) == "CpuRef"
+        assert backend_used({"backends": "GpuAcc,CpuRef"}) == "CpuRef"
     assert warnings == ["no device; using CpuAcc", "no device; using CpuRef"]
 
 
 FOREIGN_TARGET = "avx2" if platform.machine() == "aarch64" else "neon"
-HOPELESS = [
+IMPOSSIBLE = [
     ({"backends": "GpuAcc"}, "no device"),
     ({"cpu-target": FOREIGN_TARGET}, f"cpu-target is '{FOREIGN_TARGET}'; on this processor"),
 ]
 
 
-@pytest.mark.parametrize(("options", "reason"), [*HOPELESS, ({"backends": "GpuAcc,CpuRef"}, "no device")])
-def test_with_no_fast_back_end_models_stay_with_tflite(no_gpu, options, reason):
-    content = model_bytes(quantized_network())
-    with logged_warnings() as warnings:
-        delegate = load_delegate(litekiln.library_path(), options)
-        interpreters = [oracle(content, experimental_delegates=[delegate]) for _ in range(2)]
-    assert list(map(partition_count, interpreters)) == [0, 0]
-    assert len(warnings) == 1
-    assert warnings[0].startswith(reason) and warnings[0].endswith("; models stay with TfLite")
-
-
-@pytest.mark.parametrize(("options", "reason"), HOPELESS)
-def test_with_no_back_end_strict_loads_and_tools_fail(no_gpu, options, reason):
+@pytest.mark.parametrize(("options", "reason"), IMPOSSIBLE)
+def test_options_that_this_machine_cannot_meet_fail_the_load(no_gpu, options, reason):
     with pytest.raises(ValueError, match=reason):
-        load_delegate(litekiln.library_path(), options | STRICT)
-    with pytest.raises(ValueError, match=reason), observe():
         load_delegate(litekiln.library_path(), options)
+
+
+def test_where_no_code_can_be_generated_strict_loads_and_tools_fail(monkeypatch):
+    def forbid():
+        raise CodeGenerationUnavailableError("no executable memory")
+
+    monkeypatch.setattr(backends, "require_executable_memory", forbid)
+    with pytest.raises(ValueError, match="no executable memory"):
+        load_delegate(litekiln.library_path(), STRICT)
+    with pytest.raises(ValueError, match="no executable memory"), observe():
+        load_delegate(litekiln.library_path(), {})
+    assert backend_used({"backends": "CpuAcc,CpuRef"} | STRICT) == "CpuRef"
 
 
 def test_the_log_says_why_each_node_stayed(caplog):

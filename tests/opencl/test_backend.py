@@ -172,14 +172,14 @@ def test_a_profile_has_a_figure_for_each_launch_and_leaves_the_program_usable(sk
 def test_tuning_is_saved_and_then_used_without_a_search(sketch, tmp_path, monkeypatch):
     path = tmp_path / "tuning.json"
     path.write_text('\ufeff{"other": {"launch_weight": 1, "assumptions": [2]}}\r\n', "utf-8")
-    sketch.assert_right(GpuBackend(Cache(None), None, 2, path).compile(sketch.computation, "key"))
+    sketch.assert_right(GpuBackend(Cache(None), None, 2, path).compile(sketch.computation, "key", "entry"))
     other, key = json.loads(path.read_text())
     assert other == "other"
     path.write_text(json.dumps({key: {"launch_weight": 1, "assumptions": [4]}}))
     monkeypatch.setattr(backend, "tune", None)
     for level in (0, 3):
         gpu = GpuBackend(Cache(None), None, level, path)
-        program = gpu.compile(sketch.computation, "key")
+        program = gpu.compile(sketch.computation, "key of a later release", "entry")
         assert program.blueprint.launches[0].group_size == gpu.device.group_size // 4
     sketch.assert_right(program)
 
