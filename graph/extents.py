@@ -208,6 +208,8 @@ def _is_zero(value: int) -> bool:
     if not isinstance(value, Extent):
         return value == 0
     low, high = bounds(value)
+    if low == 0 < value.current:
+        return not _is_not_negative(value - 1)  # unlike "not zero", this narrows the range
     if low <= 0 <= high and low != high:
         value.sizes.require(value, Relation.NOT_ZERO if value.current else Relation.ZERO)
     return value.current == 0
@@ -311,6 +313,12 @@ class Extent(_Integer):
         return float(int(self))
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        """Cached, since every check of a shape prepares its message."""
+
         def term(monomial: Monomial, factor: int) -> str:
             names = [repr(self.sizes.atoms[number]) for number in monomial]
             return "*".join(names if factor == 1 and names else [str(factor), *names])
@@ -326,6 +334,11 @@ def is_fixed(*values: int) -> bool:
     return not any(isinstance(value, Extent) for value in values)
 
 
+def as_extent(value: int) -> int:
+    """An Extent as it is, and any other integer as an int."""
+    return value if isinstance(value, Extent) else int(value)
+
+
 def current(value: int) -> int:
     return value.current if isinstance(value, Extent) else value
 
@@ -339,7 +352,14 @@ def same(left: int, right: int) -> bool:
     """Whether they are equal at every shape."""
     if not (isinstance(left, Extent) or isinstance(right, Extent)):
         return left == right
-    return left is right or (current(left) == current(right) and bounds(left - right) == (0, 0))
+    if left is right or current(left) != current(right):
+        return left is right
+    difference = left - right
+    if not isinstance(difference, Extent):
+        return True
+    guards = difference.sizes.guards
+    is_guarded = (difference, Relation.ZERO) in guards or (-difference, Relation.ZERO) in guards
+    return is_guarded or bounds(difference) == (0, 0)
 
 
 def same_shape(left: Sequence[int], right: Sequence[int]) -> bool:

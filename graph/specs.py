@@ -195,6 +195,6 @@ def infer_shapes(
     if operator.outputs and len(operator.outputs) != len(shapes):
         raise LayerValidationError(f"expected {len(shapes)} outputs, got {len(operator.outputs)}")
     for shape in shapes:
-        if shape and not 0 <= min(shape) <= max(shape) <= _MAX_SIZE:
+        if not all(0 <= size <= _MAX_SIZE for size in shape):
             raise LayerValidationError(f"the output would have the impossible shape {shape}")
     return shapes

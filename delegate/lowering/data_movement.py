@@ -56,9 +56,9 @@ def require_quantization_kept(node: Node, source: Operand) -> None:
 
 
 def integers(node: Node, position: int, role: str, types: Types = INDICES) -> list[int]:
-    """The values of a shape operand, flattened."""
+    """The values of a shape operand, flattened. They may be Extents."""
     require_type(node.input(position), types, role)
-    return list(node.input(position).constant(role).reshape(-1).tolist())
+    return list(node.input(position).sizes(role).reshape(-1).tolist())
 
 
 def only_element(buffer: Buffer) -> Expr:

@@ -16,6 +16,7 @@ from enum import Enum
 
 import numpy as np
 
+from litekiln.graph import extents
 from litekiln.graph.tensor import Array, DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder, Epilogue
@@ -193,13 +194,13 @@ def _zero_point(below: Expr, above: Expr) -> Expr:
 
 def _padded_shape(product: Product) -> Shape:
     """The source's shape, with all the padding that the window reads."""
-    batch, *extents, channels = product.source.shape
+    batch, *sides, channels = product.source.shape
     window = product.window
     taps = product.weights.shape[-3:-1]
     padded = []
-    for axis, extent in enumerate(extents):
+    for axis, extent in enumerate(sides):
         last_read = window.position(axis, as_index(product.shape[1 + axis] - 1), as_index(taps[axis] - 1))
-        padded.append(window.before[axis] + max(last_read.detail + 1, extent))
+        padded.append(window.before[axis] + extents.maximum(last_read.detail + 1, extent))
     return (batch, *padded, channels)
 
 

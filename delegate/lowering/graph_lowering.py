@@ -15,6 +15,7 @@ from litekiln.graph.specs import infer_shapes
 from litekiln.graph.tensor import Array, DType, Shape, TensorInfo
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.derived import known_values
 from litekiln.kernels.ir.digest import digest_primitives
 from litekiln.kernels.ir.primitives import Computation, Primitive
 from litekiln.lowering.limits import check_options, checked_info
@@ -103,6 +104,10 @@ class Lowering:
     def buffer(self, tensor: int) -> Buffer:
         return self._read(tensor).buffer
 
+    def known_values(self, tensor: int) -> Array | None:
+        """The values of a constant, or of a small tensor made from shapes, as objects with Extents."""
+        return known_values(self.buffer(tensor))
+
     def forget(self, tensor: int) -> None:
         """Treat a tensor from now on as one that arrives from outside."""
         self._tensors.pop(tensor, None)
@@ -136,7 +141,9 @@ class Lowering:
                 if tensor.sparsity is not None:
                     buffer.value  # noqa: B018 (a malformed one must be refused now, not after the claim)
             elif index in self._values:
-                buffer = Buffer.constant(self._values[index])
+                build = Builder()
+                buffer = build.literal(self._values[index], info.dtype)
+                self.primitives += build.primitives
             elif info.size == 0:
                 buffer = _empty(info)
             else:
@@ -151,10 +158,10 @@ class Lowering:
 
     def _infer_shapes(self, operator: Operator, infos: Sequence[TensorInfo | None]) -> None:
         def constant(position: int) -> Array:
-            buffer = self.buffer(operator.inputs[position]) if infos[position] else None
-            if buffer is None or not buffer.is_constant:
+            operand = self._read(operator.inputs[position]) if infos[position] else None
+            if operand is None or not operand.buffer.is_known:
                 raise UnsupportedError(f"the output's shape depends on the values of input {position}")
-            return buffer.value
+            return operand.sizes("sizes")
 
         require(operator.outputs, "an output is missing")
         self.shapes.update(zip(operator.outputs, infer_shapes(operator, infos, constant), strict=True))

@@ -29,7 +29,7 @@ def checked_info(tensor: Tensor, shape: Shape) -> TensorInfo:
         info.dtype not in _OPAQUE_TYPES, f"tensors of type {tensor.type_name or info.dtype} are not supported"
     )
     require(info.rank <= MAX_RANK, f"rank {info.rank} is over the limit of {MAX_RANK}")
-    require(min(shape, default=0) >= 0, f"the shape {shape} has a negative size")
+    require(all(size >= 0 for size in shape), f"the shape {shape} has a negative size")
     require(info.size * info.dtype.size <= MAX_TENSOR_BYTES, f"the shape {shape} is over the limit of 2 GiB")
     require(info.dtype is not DType.INT4 or tensor.data is not None, "an int4 tensor must be constant")
     require(tensor.sparsity is None or tensor.data is not None, "a sparse tensor must be constant")

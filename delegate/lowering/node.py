@@ -11,6 +11,7 @@ from litekiln.graph.model import Operator
 from litekiln.graph.tensor import Array, DType, Quantization, Shape, TensorInfo
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
+from litekiln.kernels.ir.derived import fixed_values, known_values
 
 Result = TypeVar("Result")
 
@@ -65,9 +66,14 @@ class Input(Operand):
     table: Buffer | None = None
 
     def constant(self, role: str) -> Array:
-        """The values, which must be known while compiling."""
-        require(self.buffer.is_constant, f"the {role} must be constant")
-        return self.buffer.value
+        """The values, which must be known while compiling. It fixes any free size that they depend on."""
+        require(self.buffer.is_known, f"the {role} must be constant")
+        return fixed_values(self.buffer)
+
+    def sizes(self, role: str) -> Array:
+        """As `constant`, but values that depend on free sizes stay Extents where they can."""
+        values = known_values(self.buffer)
+        return self.constant(role) if values is None else values
 
 
 @dataclass(frozen=True)

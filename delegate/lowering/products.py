@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from litekiln.graph.errors import UnsupportedError
+from litekiln.graph.extents import at_most
 from litekiln.graph.tensor import Array, DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder, Epilogue, greatest_total
@@ -166,6 +167,6 @@ def lower_integer(
         return requantize(product.biased(cast(total, sums), at), scaling, at[3])
 
     # Where no sum can leave int32, that is much the faster type.
-    fits_int32 = greatest_total(product.source, product.weights, *zero_points) < 2**31
+    fits_int32 = at_most(greatest_total(product.source, product.weights, *zero_points), 2**31 - 1)
     accumulator = INT32 if sums is INT32 or fits_int32 else INT64
     return product.contract(node.build, node.output.dtype, finish, zero_points, accumulator)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 
+from litekiln.graph.extents import same_shape
 from litekiln.graph.tensor import DType
 from litekiln.kernels.ir import functions
 from litekiln.kernels.ir.buffer import Buffer
@@ -205,7 +206,8 @@ def _integer_power(base: Expr, exponent: Expr, wraps: bool) -> Expr:
 def _power(node: Node, base: Expr, exponent: Expr) -> Expr:
     """TfLite multiplies a broadcast, nearly whole exponent out, and so overflows as MUL does."""
     first, second = node.inputs
-    is_broadcast = second.info.size == 1 and second.shape != first.shape
+    is_single = not same_shape(first.shape, second.shape) and second.info.size == 1
+    is_broadcast = is_single and (first.info.rank != second.info.rank or first.info.size != 1)
     if not base.dtype.is_float:
         return _integer_power(base, exponent, wraps=is_broadcast)
     whole = apply(Op.ROUND_EVEN, exponent)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from litekiln.graph import shapes
+from litekiln.graph.extents import greatest, same_shape
 from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import Array
 from litekiln.kernels.ir.buffer import Buffer
@@ -203,10 +204,7 @@ def _lower_transposed(node: Node, image: Input, bias: Input | None) -> Buffer:
     weights = node.input(1)
     shape = node.output.shape
     windows = shapes.windows(node.options, shape[1:3], weights.shape[1:3])
-    rows, columns = (  # a block need not reach past the output
-        axis._replace(stride=min(axis.stride, max(axis.before + extent, 1)))
-        for axis, extent in zip(windows, shape[1:3], strict=True)
-    )
+    rows, columns = map(_within_output, windows, shape[1:3])
     row_phases, column_phases = (_phases(axis, not weights.dtype.is_float) for axis in (rows, columns))
     parts = {
         (row_phase, column_phase): _lower_phase(node, image, bias, row_phase, column_phase)
@@ -231,12 +229,17 @@ def _lower_transposed(node: Node, image: Input, bias: Input | None) -> Buffer:
         (shape[0], height, rows.stride, width, columns.stride, shape[3]), image.dtype, element
     )
     whole = node.build.view(blocks, (shape[0], height * rows.stride, width * columns.stride, shape[3]))
-    if whole.shape == shape:
+    if same_shape(whole.shape, shape):
         return whole
     top, left = rows.before % rows.stride, columns.before % columns.stride
     return node.build.map(
         shape, whole.dtype, lambda at: load(whole, (at[0], at[1] + top, at[2] + left, at[3]))
     )
+
+
+def _within_output(axis: shapes.Window, extent: int) -> shapes.Window:
+    """The window, with a block that reaches no further than the output can."""
+    return axis._replace(stride=min(axis.stride, max(greatest(axis.before + extent), 1)))
 
 
 def _by_phase(place: Expr, phases: list[_Phase], value: Callable[[_Phase], Expr]) -> Expr:

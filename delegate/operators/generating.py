@@ -5,10 +5,12 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
+from litekiln.graph.extents import is_fixed
 from litekiln.graph.shapes import broadcast_shape, resolve_axis
+from litekiln.graph.shapes.rearranging import are_exact_in_float32
 from litekiln.graph.tensor import Array, DType
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.ir.expression import FLOAT32, Expr, as_index, constant, equal, load, select
+from litekiln.kernels.ir.expression import FLOAT32, Expr, as_index, cast, constant, equal, load, select
 from litekiln.kernels.ir.indexing import Indices
 from litekiln.lowering.data_movement import (
     ANY,
@@ -31,7 +33,7 @@ ONE_HOT_TYPES: Types = NUMBERS - {DType.INT16} | {DType.BOOL}
 
 
 def _known(node: Node, values: ArrayLike) -> Buffer:
-    return Buffer.constant(np.array(values, node.output.dtype.numpy))
+    return node.build.literal(np.array(values, object), node.output.dtype)
 
 
 def validate_shape_operator(node: Node) -> Buffer:
@@ -64,17 +66,26 @@ def validate_zeros_like_operator(node: Node) -> Buffer:
 
 def validate_range_operator(node: Node) -> Buffer:
     require_copyable(node, WIDE_TYPES, *node.inputs)
+    dtype = node.output.dtype
+    bounds = [operand.sizes("bounds")[()] for operand in node.inputs]
+    if is_fixed(*bounds) or not (dtype.is_integer or are_exact_in_float32(bounds)):
+        return _fixed_range(node)
+    start, _, step = (constant(bound, dtype) for bound in bounds)
+    return node.build.map(node.output.shape, dtype, lambda at: cast(at[0], dtype) * step + start)
+
+
+def _fixed_range(node: Node) -> Buffer:
     start = node.input(0).constant("start")
     step = node.input(2).constant("step")
-    output = node.output
+    shape = tuple(map(int, node.output.shape))
 
     def running_sum() -> Array:
         """TfLite adds one step at a time, so a float's rounding errors build up."""
-        terms = np.full(output.shape, step)
+        terms = np.full(shape, step)
         terms[:1] = start
         return np.cumsum(terms, dtype=terms.dtype)
 
-    return Buffer(output.shape, output.dtype, running_sum)
+    return Buffer(shape, node.output.dtype, running_sum)
 
 
 def validate_one_hot_operator(node: Node) -> Buffer:

@@ -51,7 +51,7 @@ def validate_concatenation_operator(node: Node) -> Buffer:
     if output.dtype is DType.INT8:
         require_quantized_alike(node, *sources)
     if not sources[0].shape:
-        require(all(source.buffer.is_constant for source in sources), "scalar inputs must be constant")
+        require(all(source.buffer.is_known for source in sources), "scalar inputs must be constant")
         pieces = list(enumerate(only_element(source.buffer) for source in sources))
         return node.build.map(output.shape, output.dtype, lambda at: _piecewise(at[0], pieces))
     axis = resolve_axis(node.options["axis"], len(output.shape))

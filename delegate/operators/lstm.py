@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from litekiln.graph.extents import same
 from litekiln.graph.shapes.products import LstmInputs
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
@@ -54,7 +55,7 @@ def _lower_steps(node: Node, steps: int, batch: int, is_time_major: bool) -> Buf
 
     widths = {LstmInputs.OUTPUT_STATE: cell.outputs, LstmInputs.CELL_STATE: cell.cells}
     initial = [build.view(node.input(state).buffer, (1, 1, batch, width)) for state, width in widths.items()]
-    if steps == 1:
+    if same(steps, 1):
         final = body(build, as_index(0), initial)
         outputs = final[0]
     else:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
+from litekiln.graph.extents import same
 from litekiln.graph.tensor import Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
@@ -92,7 +94,7 @@ def _lower_dynamic(node: Node, product: Product, channel_axis: int, activation: 
     scales = weight_scales(node.input(1), channel_axis)
     quantize = partial(quantize_source, node.build, product, Sharing.ROW)
     rows = node.input(0).buffer
-    if product.source.size == rows.size and not node.options.get("adj_x"):
+    if same(product.source.size, rows.size) and not node.options.get("adj_x"):
         # Layers that read the same rows, as attention's three projections do, quantise them once.
         source = node.once(("quantized rows", rows, product.source.shape), quantize)
     else:
@@ -136,7 +138,7 @@ def _batched_product(node: Node, left: Input, right: Input) -> Product:
     weights = _oriented(build, right.buffer, not node.options["adj_y"])
     depth = source.shape[-1]
     right_batch = (1,) * (len(batch) + 2 - weights.rank) + weights.shape[:-2]
-    outer = max((axis + 1 for axis, extent in enumerate(right_batch) if extent != 1), default=0)
+    outer = max((axis + 1 for axis, extent in enumerate(right_batch) if not same(extent, 1)), default=0)
     matrices = math.prod(batch[:outer])
     all_rows = math.prod(batch[outer:]) * rows
     source = _broadcast(build, source, (*batch, rows, depth))
@@ -154,7 +156,9 @@ def _oriented(build: Builder, matrices: Buffer, is_transposed: bool) -> Buffer:
 
 
 def _broadcast(build: Builder, source: Buffer, shape: Shape) -> Buffer:
-    if source.size == math.prod(shape):
+    pairs = zip_longest(reversed(source.shape), reversed(shape), fillvalue=1)
+    is_stretched = any(same(own, 1) and not same(wanted, 1) for own, wanted in pairs)
+    if source.size == 0 or not is_stretched:
         return source
     return build.map(shape, source.dtype, lambda at: load_broadcast(source, at))
 

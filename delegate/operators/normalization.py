@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from litekiln.graph.extents import greatest
 from litekiln.graph.tensor import DType
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import FLOAT32, INT32, Expr, axes, clamp, constant, load, maximum
@@ -79,7 +80,7 @@ def validate_local_response_normalization_operator(node: Node) -> Buffer:
     options = node.options
     require_type(node.input(0), FLOAT)
     require(options["radius"] >= 0, "the radius must not be negative")
-    radius = min(options["radius"], source.shape[-1])
+    radius = min(options["radius"], greatest(source.shape[-1]))
 
     def neighbour(at: Indices, offset: Indices) -> Expr:
         return _square(load_padded(source, [*at[:-1], at[-1] + offset[0] - radius], 0.0))

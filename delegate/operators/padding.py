@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from litekiln.graph.extents import same_shape
 from litekiln.graph.tensor import DType
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import Expr, load, select
@@ -32,7 +33,7 @@ def validate_pad_operator(node: Node) -> Buffer:
     require(source.rank <= LARGEST_PADDED_RANK, f"ranks above {LARGEST_PADDED_RANK} are not supported")
     before = integers(node, 1, "paddings", INDICES | {DType.INT8, DType.INT16})[::2]
     fill = _fill_value(node)
-    if node.output.shape == source.shape:
+    if same_shape(node.output.shape, source.shape):
         return source
     offsets = [-amount for amount in before]
     return node.build.map(
@@ -73,7 +74,7 @@ def _blocks_and_margins(node: Node) -> tuple[Buffer, list[int], list[int]]:
     """The source, the block's size on each spatial axis, and the padding or crop at the start of each."""
     source = copied_input(node, ANY)
     require_quantization_kept(node, source)
-    blocks = integers(node, 1, "block sizes", INT32_ONLY)
+    blocks = [int(block) for block in integers(node, 1, "block sizes", INT32_ONLY)]
     margins = integers(node, 2, "margins", INT32_ONLY)
     return source.buffer, blocks, margins[::2]
 

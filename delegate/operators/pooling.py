@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from litekiln.graph import shapes
+from litekiln.graph import extents, shapes
 from litekiln.graph.tensor import DType
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Epilogue
@@ -37,6 +37,7 @@ from litekiln.lowering.quantized import (
 
 _TYPES_3D = (FLOAT32, DType.INT8, DType.INT16)
 _TYPES_2D = (*_TYPES_3D, DType.UINT8)
+_LONGEST_UNTRIMMED_WINDOW = 16
 _LOWEST = -FLOAT32_MAX  # where MediaPipe's maxima start
 _INDEX_MARGIN = 0.1  # MediaPipe adds this to an index held as a float, so that truncating it is safe
 
@@ -49,12 +50,19 @@ class _Axis:
     extent: int
 
     @property
+    def _is_trimmed(self) -> bool:
+        """On a free axis a short window keeps all its taps, so that their number is a constant."""
+        return extents.is_fixed(self.extent) or self.window.size > _LONGEST_UNTRIMMED_WINDOW
+
+    @property
     def first_tap(self) -> int:
-        return max(self.window.before - max(self.window.output - 1, 0) * self.window.stride, 0)
+        last_start = extents.maximum(self.window.output - 1, 0) * self.window.stride
+        return extents.maximum(self.window.before - last_start, 0) if self._is_trimmed else 0
 
     @property
     def taps(self) -> int:
-        return max(min(self.window.size, self.extent + self.window.before) - self.first_tap, 0)
+        end = extents.minimum(self.window.size, self.extent + self.window.before)
+        return extents.maximum(end - self.first_tap, 0) if self._is_trimmed else self.window.size
 
     def position(self, output: Expr, tap: Expr) -> Expr:
         return output * self.window.stride + tap + (self.first_tap - self.window.before)
@@ -62,7 +70,9 @@ class _Axis:
     def count(self, output: Expr) -> Expr:
         """How many taps are inside the input."""
         start = output * self.window.stride - self.window.before
-        return self.window.size - maximum(-start, 0) - maximum(start + (self.window.size - self.extent), 0)
+        count = self.window.size - maximum(-start, 0) - maximum(start + (self.window.size - self.extent), 0)
+        # The clamp changes nothing, but gives the count the narrow range that a fast division needs.
+        return count if extents.is_fixed(self.extent) else clamp(count, 1, self.window.size)
 
 
 class _Pool:
@@ -70,12 +80,10 @@ class _Pool:
         self.node = node
         self.source = node.input(0).buffer
         dtype = node.input(0).dtype
-        extents = self.source.shape[1:-1]
+        sides = self.source.shape[1:-1]
         require(dtype in dtypes, f"{dtype} input is not supported")
         require(node.output.dtype is dtype, f"{dtype} input cannot give {node.output.dtype} output")
-        self.axes = [
-            _Axis(*pair) for pair in zip(shapes.windows(node.options, extents), extents, strict=True)
-        ]
+        self.axes = [_Axis(*pair) for pair in zip(shapes.windows(node.options, sides), sides, strict=True)]
 
     def read(self, at: Indices, taps: Indices, fill: Operand) -> Expr:
         where = [axis.position(*pair) for axis, *pair in zip(self.axes, at[1:-1], taps, strict=True)]

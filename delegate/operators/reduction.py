@@ -9,8 +9,9 @@ from functools import partial
 
 import numpy as np
 
+from litekiln.graph.extents import greatest, is_fixed, typical
 from litekiln.graph.shapes import reduction_axes, resolve_axis
-from litekiln.graph.tensor import Array, DType
+from litekiln.graph.tensor import DType
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder, Element
 from litekiln.kernels.ir.expression import (
@@ -25,12 +26,14 @@ from litekiln.kernels.ir.expression import (
     constant,
     equal,
     load,
+    minimum,
     select,
 )
 from litekiln.kernels.ir.indexing import Indices, load_padded, look_up, unflatten
 from litekiln.kernels.ir.primitives import Fold
 from litekiln.kernels.ir.requantize import Requantization, Rounding, requantize
 from litekiln.lowering.elementwise import FLOAT, INTEGERS, SIGNED_QUANTIZED, type_names
+from litekiln.lowering.fixed_point import leading_zeros, scale_by
 from litekiln.lowering.node import Node, Support, require
 from litekiln.lowering.quantized import (
     EIGHT_BIT,
@@ -70,8 +73,8 @@ def _extreme(fold: Fold, node: Node, folding: Folding) -> Buffer:
     source = node.input(0).buffer
     if source.dtype is not FLOAT32:
         if 0 in folding.extents:  # the fold's own identity is that of the widened type
-            least, greatest = source.dtype.limits
-            return _filled(node, folding, least if fold is Fold.MAXIMUM else greatest)
+            low, high = source.dtype.limits
+            return _filled(node, folding, low if fold is Fold.MAXIMUM else high)
         return _plain_fold(fold, node, folding)
     if source.size == 0:
         return _filled(node, folding, -FLOAT32_MAX if fold is Fold.MAXIMUM else FLOAT32_MAX)
@@ -79,6 +82,16 @@ def _extreme(fold: Fold, node: Node, folding: Folding) -> Buffer:
         return folding.fold(fold, FLOAT32, partial(load, source))
     first = load(source, [0] * source.rank)  # TfLite starts from it, and keeps it if it is NaN
     return folding.fold(fold, FLOAT32, partial(load, source), lambda extreme: fold.combine(first, extreme))
+
+
+def _divided_multiplier(build: Builder, scaling: Requantization, divisor: int) -> tuple[Buffer, Buffer]:
+    """The mantissa and the exponent of a multiplier over `divisor`. The mantissa is rounded down."""
+    exponent = int(scaling.exponents[0])
+    shift = cast(minimum(31 - leading_zeros(as_index(divisor)), 31 + exponent), INT64)
+    raised = constant(int(scaling.mantissas[0]), INT64) << shift
+    return build.map((1,), INT64, lambda _: raised / divisor), build.map(
+        (1,), INT64, lambda _: exponent - shift
+    )
 
 
 def _quantized_sum(node: Node, folding: Folding, divisor: int) -> Buffer:
@@ -89,14 +102,14 @@ def _quantized_sum(node: Node, folding: Folding, divisor: int) -> Buffer:
     if count == 0:
         return _filled(node, folding, 0)
     scaling = requantization_to(output, source.scale / output.scale)
-    # The division goes into the mantissa, which is cut short rather than rounded.
-    shift = min(divisor.bit_length() - 1, 31 + int(scaling.exponents[0]))
-    scaling = replace(
-        scaling, mantissas=(scaling.mantissas << shift) // divisor, exponents=scaling.exponents - shift
-    )
+    mantissa, exponent = _divided_multiplier(node.build, scaling, divisor)
 
     def finish(total: Expr) -> Expr:
-        return requantize(total - source.zero_point * count, scaling)
+        centred = total - source.zero_point * count
+        if is_fixed(divisor):
+            return requantize(centred, replace(scaling, mantissas=mantissa.value, exponents=exponent.value))
+        scaled = scale_by(centred, cast(load(mantissa, [0]), INT32), cast(load(exponent, [0]), INT32))
+        return clamp(scaled + scaling.zero_point, scaling.low, scaling.high)
 
     return folding.fold(Fold.SUM, output.dtype, partial(load, source.buffer), finish)
 
@@ -187,8 +200,11 @@ def _first_extreme(fold: Fold, folding: Folding, source: Buffer, dtype: DType) -
 
         return folding.fold(Fold.MINIMUM, dtype, key, lambda least: least & (2**_INDEX_BITS - 1))
     element: Element = partial(load, source)
-    is_row = math.prod(source.shape[axis + 1 :]) == 1
-    if source.dtype is FLOAT32 and is_row and count >= _STOCK_LANES:
+    if (
+        source.dtype is FLOAT32
+        and greatest(count) >= _STOCK_LANES
+        and math.prod(source.shape[axis + 1 :]) == 1
+    ):
         element = _hidden_behind_nan(folding, source)
     best = folding.fold(fold, source.dtype, element)
     return folding.fold(
@@ -208,16 +224,20 @@ def _hidden_behind_nan(folding: Folding, source: Buffer) -> Element:
     """
     (axis,) = folding.axes
     (count,) = folding.extents
-    vectors, tail = divmod(count, _STOCK_LANES)
+    vectors = count // _STOCK_LANES
     counter = INT32 if vectors < 2**15 else INT64
     half = 4 * counter.size  # each half of a sum's bits counts the numbers in one lane
 
-    def by_lane(values: list[int], in_tail: int, dtype: DType) -> Array:
-        return np.concatenate([np.tile(values, vectors), np.full(tail, in_tail)]).astype(dtype.numpy)
+    def by_lane(values: list[int], in_tail: int, dtype: DType) -> Buffer:
+        def entry(at: Indices) -> Expr:
+            in_vector = look_up(np.array(values, dtype.numpy), at[0] % _STOCK_LANES)
+            return select(at[0] < vectors * _STOCK_LANES, in_vector, in_tail)
+
+        return folding.build.map((count,), dtype, entry)
 
     def counted(at: Indices) -> Expr:
         is_number = equal(load(source, at), load(source, at))
-        return select(is_number, look_up(units, at[axis]), 0)
+        return select(is_number, load(units, [at[axis]]), 0)
 
     def hiding_level(counts: Expr) -> Expr:
         in_first_lane = counts & (2**half - 1)
@@ -229,7 +249,7 @@ def _hidden_behind_nan(folding: Folding, source: Buffer) -> Element:
     levels = folding.fold(Fold.SUM, INT32, counted, hiding_level)
 
     def element(at: Indices) -> Expr:
-        is_seen = load(levels, at) <= look_up(highest_level_seen, at[axis])
+        is_seen = load(levels, at) <= load(highest_level_seen, [at[axis]])
         return select(is_seen, load(source, at), math.nan)
 
     return element
@@ -252,7 +272,11 @@ def validate_cumsum_operator(node: Node) -> Buffer:
     axis = resolve_axis(_axis_values(node)[0], source.rank)
     if source.size == 0:
         return source
-    if math.prod(source.shape[axis + 1 :]) < _FEWEST_LANES <= math.prod(source.shape[:axis]):
+    if (
+        typical(math.prod(source.shape[axis + 1 :]))
+        < _FEWEST_LANES
+        <= typical(math.prod(source.shape[:axis]))
+    ):
         order = [axis, *range(axis), *range(axis + 1, source.rank)]  # so that each step reads one run
         sums = _cumulative_sum(node, node.build.transpose(source, order), 0)
         return node.build.transpose(sums, [order.index(place) for place in range(source.rank)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from litekiln.graph.extents import same
 from litekiln.graph.shapes import permutation, resolve_axis
 from litekiln.graph.tensor import DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
@@ -65,7 +66,7 @@ def validate_space_to_depth_operator(node: Node) -> Buffer:
 
 def _transposed(node: Node, source: Buffer, shape: Shape, order: Sequence[int]) -> Buffer:
     """The output that results from seeing `source` under `shape` and putting those axes in `order`."""
-    moving = [axis for axis in order if shape[axis] != 1]
+    moving = [axis for axis in order if not same(shape[axis], 1)]
     if moving != sorted(moving):
         source = node.build.transpose(node.build.view(source, shape), order)
     return node.build.view(source, node.output.shape)

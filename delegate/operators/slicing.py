@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from litekiln.graph.shapes import resolve_axis, slice_ranges, strided_slice
+from litekiln.graph.extents import same
+from litekiln.graph.shapes import IndexRange, resolve_axis, slice_ranges, strided_slice
 from litekiln.graph.shapes.slicing import slice_masks, sliced_axis_count
 from litekiln.graph.tensor import Shape
 from litekiln.kernels.ir.buffer import Buffer
@@ -26,16 +27,16 @@ from litekiln.lowering.node import Node, Support, require
 UNPACK_TYPES: Types = USUAL - {INT64}
 
 
-def _take(node: Node, source: Buffer, ranges: Sequence[range], shape: Shape) -> Buffer:
+def _take(node: Node, source: Buffer, ranges: Sequence[IndexRange], shape: Shape) -> Buffer:
     """The elements at `ranges`, under a `shape` that differs from their lengths only by axes of extent 1."""
     if 0 in shape:
         return node.build.map(shape, source.dtype, lambda _: load(source, [0] * source.rank))
-    if list(ranges) == list(map(range, source.shape)):
+    if all(map(IndexRange.covers, ranges, source.shape)):
         return node.build.view(source, shape)
 
     def element(at: Indices) -> Expr:
-        moving = (index for index, extent in zip(at, shape, strict=True) if extent != 1)
-        offsets = [0 if len(taken) == 1 else next(moving) * taken.step for taken in ranges]
+        moving = (index for index, extent in zip(at, shape, strict=True) if not same(extent, 1))
+        offsets = [0 if same(taken.length, 1) else next(moving) * taken.step for taken in ranges]
         return load(source, [offset + taken.start for offset, taken in zip(offsets, ranges, strict=True)])
 
     return node.build.map(shape, source.dtype, element)
@@ -61,13 +62,13 @@ def validate_strided_slice_operator(node: Node) -> Buffer:
 def _cut(node: Node, source: Buffer, axis: int, keeps_axis: bool = True) -> list[Buffer]:
     """The outputs as consecutive pieces of one axis."""
     axis = resolve_axis(axis, source.rank)
-    ranges = list(map(range, source.shape))
+    ranges = list(map(IndexRange.whole, source.shape))
     pieces = []
     start = 0
     for output in node.outputs:
-        ranges[axis] = range(start, start + (output.shape[axis] if keeps_axis else 1))
+        ranges[axis] = IndexRange(start, output.shape[axis] if keeps_axis else 1)
         pieces.append(_take(node, source, ranges, output.shape))
-        start = ranges[axis].stop
+        start += ranges[axis].length
     return pieces
 
 

@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from litekiln.graph.extents import current, is_fixed, same, same_shape
 from litekiln.graph.shapes.operands import Operands, check, resolve_axis, with_size
 from litekiln.graph.tensor import Shape
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    if len(set(shapes)) == 1:
+    if all(same_shape(shape, shapes[0]) for shape in shapes):
         return shapes[0]
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        stretched = set(sizes) - {1} or {1}
-        check(len(stretched) == 1, f"shapes {', '.join(map(str, shapes))} do not broadcast")
-        result.append(stretched.pop())
+        stretched = _stretched(sizes)
+        agree = all(size == stretched[0] for size in stretched)
+        check(agree, f"shapes {', '.join(map(str, shapes))} do not broadcast")
+        result.append(next(filter(is_fixed, stretched), stretched[0]))
     return tuple(reversed(result))
+
+
+def _stretched(sizes: Sequence[int]) -> list[int]:
+    """The sizes of one axis that are not broadcast. A free size of 1 is broadcast only if it has to be."""
+    candidates = [size for size in sizes if not same(size, 1)]
+    if all(current(size) == 1 for size in candidates):
+        return candidates or [1]
+    return [size for size in candidates if current(size) != 1 or size != 1]
 
 
 def reduction_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
@@ -61,12 +71,15 @@ def two_alike(operands: Operands) -> Shape:
 def select(operands: Operands) -> Shape:
     """SELECT, whose condition is a scalar, or has the shape of the values, or picks whole rows of them."""
     operands.expect(3)
-    condition, chosen, _ = shapes = operands.shapes()
-    if all(math.prod(shape) == 1 for shape in shapes):
+    condition, chosen, other = shapes = operands.shapes()
+    is_rank_usual = len(condition) <= len(chosen) == len(other)
+    if not is_rank_usual and all(math.prod(shape) == 1 for shape in shapes):
         return broadcast_shape(*shapes)
     operands.require_shape(2, chosen)
+    fits = len(condition) in (0, 1, len(chosen)) and condition == chosen[: len(condition)]
     check(
-        condition in ((), chosen[:1], chosen), f"a condition of shape {condition} cannot pick from {chosen}"
+        fits or math.prod(condition) == math.prod(chosen) == 1,
+        f"a condition of shape {condition} cannot pick from {chosen}",
     )
     return chosen
 

@@ -17,7 +17,7 @@ def check(condition: object, message: str) -> None:
 def resolve_axis(axis: int, rank: int) -> int:
     """An axis counted from the front; a negative one counts from the back."""
     check(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
-    return axis % rank
+    return int(axis) % rank
 
 
 def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
@@ -68,7 +68,7 @@ class Operands:
         check(actual == size, f"input {position} must have {size} elements, but has {actual}")
 
     def integers(self, position: int, shape: Shape | None = None) -> list[int]:
-        """The values of a shape operand, flattened."""
+        """The values of a shape operand, flattened. They may be Extents."""
         dtype = self.info(position).dtype
         check(dtype.is_integer, f"input {position} must hold integers, not {dtype}")
         if shape is not None:
@@ -85,7 +85,7 @@ class Operands:
     def pairs(self, position: int, count: int) -> list[tuple[int, int]]:
         """Paddings or crops: the amounts before and after each of `count` axes."""
         amounts = self.integers(position, (count, 2))
-        check(min(amounts, default=0) >= 0, f"input {position} has negative amounts: {amounts}")
+        check(all(amount >= 0 for amount in amounts), f"input {position} has negative amounts: {amounts}")
         return list(zip(amounts[::2], amounts[1::2], strict=True))
 
 

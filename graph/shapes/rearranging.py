@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+
+from litekiln.graph.extents import as_extent, is_fixed, maximum
 from litekiln.graph.shapes.elementwise import broadcast_shape
 from litekiln.graph.shapes.operands import Operands, check, resolve_axis, with_size
+from litekiln.graph.shapes.slicing import step_count
 from litekiln.graph.tensor import DType, Shape
+
+_LARGEST_EXACT = 2**22
 
 
 def reshaped(shape: Shape, wanted: Sequence[int]) -> Shape:
     """`wanted` with its -1, if it has one, filled in. Where both have zeros, the other sizes decide it."""
     known = math.prod(size for size in wanted if size > 0)
     free = math.prod(size for size in shape if size or 0 not in wanted) // known
-    result = tuple(free if size == -1 else int(size) for size in wanted)
-    fits = (
-        list(wanted).count(-1) <= 1 and min(result, default=0) >= 0 and math.prod(result) == math.prod(shape)
-    )
+    result = tuple(free if size == -1 else as_extent(size) for size in wanted)
+    is_valid = list(wanted).count(-1) <= 1 and all(size >= 0 for size in result)
+    fits = is_valid and math.prod(result) == math.prod(shape)
     check(fits, f"shape {shape} cannot be reshaped to {tuple(wanted)}")
     return result
 
@@ -65,7 +71,8 @@ def concatenation(operands: Operands) -> Shape:
     if not any(shapes) and operands.options["axis"] == 0:
         return (len(shapes),)
     axis = resolve_axis(operands.options["axis"], len(shapes[0]))
-    alike = len({(len(shape), with_size(shape, axis)) for shape in shapes}) == 1
+    others = with_size(shapes[0], axis)
+    alike = all(len(shape) == len(shapes[0]) and with_size(shape, axis) == others for shape in shapes)
     check(alike, f"shapes {', '.join(map(str, shapes))} differ on an axis other than {axis}")
     return with_size(shapes[0], axis, sum(shape[axis] for shape in shapes))
 
@@ -94,7 +101,7 @@ def mirror_pad(operands: Operands) -> Shape:
     shape = operands.shape(0)
     skipped = 1 if operands.options["mode"] == "REFLECT" else 0  # a reflection leaves the edge itself out
     paddings = operands.pairs(1, len(shape))
-    fits = all(max(pair) <= size - skipped for size, pair in zip(shape, paddings, strict=True))
+    fits = all(maximum(*pair) <= size - skipped for size, pair in zip(shape, paddings, strict=True))
     check(fits, f"paddings {paddings} are more than shape {shape} can mirror")
     return _padded(shape, paddings)
 
@@ -138,7 +145,7 @@ def depth_to_space(operands: Operands) -> Shape:
 def _blocks_and_margins(operands: Operands) -> tuple[Shape, list[int], list[tuple[int, int]]]:
     operands.expect(3)
     shape = operands.shape(0, 3, 4)
-    blocks = operands.integers(1, (len(shape) - 2,))
+    blocks = [int(block) for block in operands.integers(1, (len(shape) - 2,))]
     check(min(blocks) > 0, f"block shape {blocks} must be positive")
     return shape, blocks, operands.pairs(2, len(blocks))
 
@@ -169,12 +176,24 @@ def number_range(operands: Operands) -> Shape:
     operands.expect(3)
     for position in range(3):
         operands.require_shape(position, ())
-    start, limit, step = (operands.constant(position)[()] for position in range(3))
-    reaches = (start <= limit and step > 0) or (start >= limit and step < 0)
-    check(reaches and math.isfinite(start + limit), f"steps of {step} do not lead from {start} to {limit}")
-    if all(operands.info(position).dtype.is_integer for position in range(3)):
-        return (len(range(start, limit, step)),)
-    return (math.ceil((limit - start) / step),)
+    start, limit, step = values = [operands.constant(position)[()] for position in range(3)]
+    is_integer = all(operands.info(position).dtype.is_integer for position in range(3))
+    if not (is_integer or is_fixed(*values)):
+        is_integer = are_exact_in_float32(values)
+        if not is_integer:
+            start, limit, step = (np.float32(float(value)) for value in values)
+    if is_integer:
+        start, limit, step = map(as_extent, values)
+    reaches = (step > 0 and start <= limit) or (step < 0 and start >= limit)
+    is_finite = is_integer or math.isfinite(start + limit)
+    check(reaches and is_finite, f"steps of {step} do not lead from {start} to {limit}")
+    return (step_count(start, limit, step) if is_integer else math.ceil((limit - start) / step),)
+
+
+def are_exact_in_float32(values: Sequence[Any]) -> bool:
+    """Whether they are whole numbers, so small that float32 holds their sums and differences too."""
+    is_whole = all(not is_fixed(value) or float(value).is_integer() for value in values)
+    return is_whole and all(-_LARGEST_EXACT <= value <= _LARGEST_EXACT for value in values)
 
 
 def shape_of(operands: Operands) -> Shape:

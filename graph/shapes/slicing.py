@@ -5,14 +5,38 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from litekiln.graph.extents import as_extent, maximum, minimum, same
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.shapes.operands import Operands, check, resolve_axis, with_size
 from litekiln.graph.tensor import Shape
 
 _MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
 
 
+class IndexRange(NamedTuple):
+    """Evenly spaced indices. Unlike a `range`, it may hold Extents."""
+
+    start: int
+    length: int
+    step: int = 1
+
+    @staticmethod
+    def whole(extent: int) -> IndexRange:
+        return IndexRange(0, extent)
+
+    def covers(self, extent: int) -> bool:
+        """Whether it takes all of an axis in order, at every shape."""
+        return same(self.length, extent) and (same(extent, 1) or (same(self.start, 0) and self.step == 1))
+
+
+def step_count(start: int, stop: int, step: int) -> int:
+    """The length of `range(start, stop, step)`."""
+    distance = stop - start if step > 0 else start - stop
+    return maximum(ceil_divide(distance, abs(step)), 0)
+
+
 class Slicing(NamedTuple):
-    ranges: tuple[range, ...]  # the indices taken from each axis of the input
+    ranges: tuple[IndexRange, ...]  # the indices taken from each axis of the input
     shape: Shape  # their lengths, less the axes that shrink away, plus the new ones
 
 
@@ -35,51 +59,56 @@ def strided_slice(
     check(len(ellipses) <= 1, "there is more than one ellipsis")
     skipped = len(shape) - sliced_axis_count(masks)
     check(skipped >= 0, f"there are more slices than shape {shape} has axes")
-    ranges: list[range] = []
+    ranges: list[IndexRange] = []
     result: list[int] = []
     for mask, *bounds in zip(masks, begin, end, strides, strict=True):
         if "ellipsis" in mask:
             covered = shape[len(ranges) : len(ranges) + skipped]
             result += covered
-            ranges += map(range, covered)
+            ranges += map(IndexRange.whole, covered)
         elif "new_axis" in mask:
             result.append(1)
         else:
             ranges.append(_axis_range(shape[len(ranges)], bounds, mask, options["offset"]))
             if "shrink_axis" not in mask:
-                result.append(len(ranges[-1]))
+                result.append(ranges[-1].length)
     rest = shape[len(ranges) :]
-    return Slicing((*ranges, *map(range, rest)), (*result, *rest))
+    return Slicing((*ranges, *map(IndexRange.whole, rest)), (*result, *rest))
 
 
-def _axis_range(size: int, bounds: Sequence[int], mask: set[str], end_is_offset: bool) -> range:
-    begin, end, stride = map(int, bounds)
+def _clamped(bound: int, size: int, stride: int) -> int:
+    """A slice's start or stop, counted from the front and kept within reach of the axis, as in Python."""
+    first, last = (0, size) if stride > 0 else (-1, size - 1)
+    return maximum(bound + size, first) if bound < 0 else minimum(bound, last)
+
+
+def _axis_range(size: int, bounds: Sequence[int], mask: set[str], end_is_offset: bool) -> IndexRange:
+    begin, end = map(as_extent, bounds[:2])
+    stride = int(bounds[2])
     check(stride, "a stride is zero")
-    wanted = slice(None if "begin" in mask else begin, None if "end" in mask else end, stride)
-    start, stop, _ = wanted.indices(size)
+    first, last = (0, size) if stride > 0 else (size - 1, -1)
+    start = first if "begin" in mask else _clamped(begin, size, stride)
     if "shrink_axis" in mask:
         check(stride > 0 and start < size, f"index {begin} with stride {stride} is outside an axis of {size}")
-        return range(start, start + 1)
-    if not end_is_offset:
-        return range(start, stop, stride)
-    # TfLite sizes the output from the offset alone, but fills it from bounds that it wraps and clamps.
-    taken = range(start, start + end, stride)
-    if "end" not in mask:
-        _, stop, _ = slice(0, start + end, stride).indices(size)
-    check(taken == range(start, stop, stride), f"offset {end} from {start} leaves an axis of {size}")
-    return taken
+        return IndexRange(start, 1)
+    stop = last if "end" in mask else _clamped(start + end if end_is_offset else end, size, stride)
+    length = step_count(start, stop, stride)
+    if end_is_offset:
+        # TfLite sizes the output from the offset alone, but fills it from bounds that it wraps and clamps.
+        check(step_count(0, end, stride) == length, f"offset {end} from {start} leaves an axis of {size}")
+    return IndexRange(start, length, stride)
 
 
-def slice_ranges(shape: Shape, begin: Sequence[int], sizes: Sequence[int]) -> tuple[range, ...]:
+def slice_ranges(shape: Shape, begin: Sequence[int], sizes: Sequence[int]) -> tuple[IndexRange, ...]:
     """The indices that SLICE takes from each axis. A size of -1 takes the rest."""
     check(
         len(begin) == len(sizes) == len(shape), f"begin and size must have an entry for each axis of {shape}"
     )
     ranges = []
-    for extent, start, size in zip(shape, map(int, begin), map(int, sizes), strict=True):
+    for extent, start, size in zip(shape, map(as_extent, begin), map(as_extent, sizes), strict=True):
         stop = extent if size == -1 else start + size
         check(0 <= start <= stop <= extent, f"a slice of {size} from {start} leaves an axis of {extent}")
-        ranges.append(range(start, stop))
+        ranges.append(IndexRange(start, stop - start))
     return tuple(ranges)
 
 
@@ -90,10 +119,10 @@ def split_sizes(extent: int, parts: int | Sequence[int]) -> list[int]:
             parts > 0 and extent % parts == 0, f"an axis of {extent} cannot be split into {parts} equal parts"
         )
         return [extent // parts] * parts
-    given = [int(size) for size in parts]
+    given = [as_extent(size) for size in parts]
     rest = extent - sum(size for size in given if size != -1)
     sizes = [rest if size == -1 else size for size in given]
-    fits = sizes and given.count(-1) <= 1 and min(sizes) >= 0 and sum(sizes) == extent
+    fits = sizes and given.count(-1) <= 1 and all(size >= 0 for size in sizes) and sum(sizes) == extent
     check(fits, f"an axis of {extent} cannot be split into sizes {given}")
     return sizes
 
@@ -117,7 +146,8 @@ def slice_with_strides(operands: Operands) -> Shape:
 
 def slice_with_sizes(operands: Operands) -> Shape:
     operands.expect(3)
-    return tuple(map(len, slice_ranges(operands.shape(0), operands.vector(1), operands.vector(2))))
+    ranges = slice_ranges(operands.shape(0), operands.vector(1), operands.vector(2))
+    return tuple(taken.length for taken in ranges)
 
 
 def _pieces(shape: Shape, axis: int, parts: int | Sequence[int]) -> list[Shape]:
@@ -142,7 +172,7 @@ def unpack(operands: Operands) -> list[Shape]:
     count = operands.options["num"]
     axis = resolve_axis(operands.options["axis"], len(shape))
     check(0 not in shape and shape[axis] == count, f"axis {axis} of {shape} cannot give {count} outputs")
-    return [with_size(shape, axis)] * shape[axis]
+    return [with_size(shape, axis)] * int(count)
 
 
 def gather(operands: Operands) -> Shape:

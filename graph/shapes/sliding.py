@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from litekiln.graph.extents import maximum
 from litekiln.graph.integers import ceil_divide
 from litekiln.graph.shapes.operands import Operands, check
 from litekiln.graph.tensor import Shape
@@ -33,7 +34,7 @@ def window(extent: int, size: int, stride: int, dilation: int, padding: str) -> 
     starts = extent if padding == "SAME" else extent - span + 1
     check(starts > 1 - 2 * stride, f"a window that spans {span} does not fit in {extent}")
     output = max(0, ceil_divide(starts, stride))
-    total = max(0, (output - 1) * stride + span - extent)
+    total = maximum(0, (output - 1) * stride + span - extent)
     return Window(size, stride, dilation, total // 2, total - total // 2, output)
 
 
@@ -156,7 +157,7 @@ def resize(operands: Operands) -> Shape:
     operands.expect(2)
     image = operands.shape(0, 4)
     size = operands.integers(1, (2,))
-    check(min(size) > 0, f"the new size {size} must be positive")
+    check(all(side > 0 for side in size), f"the new size {size} must be positive")
     check(0 not in image[1:3], f"the image {image} is empty")
     return (image[0], *size, image[3])
 

@@ -6,10 +6,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from litekiln.graph.tensor import Array, DType, Shape
+
+if TYPE_CHECKING:
+    from litekiln.kernels.ir.primitives import Producer
 
 # Tables of indices are this small. Weights are not, and scanning them would slow lowering down.
 LARGEST_SCANNED_CONSTANT = 4096
@@ -23,6 +27,7 @@ class Buffer:
     dtype: DType
     compute: Callable[[], Array] | None = None
     bounds: tuple[int, int] | None = None  # on its elements, if narrower than the type
+    derivation: Producer | None = None  # what makes it, if that takes only free sizes and constants
 
     @staticmethod
     def constant(array: Array) -> Buffer:
@@ -31,6 +36,11 @@ class Buffer:
     @property
     def is_constant(self) -> bool:
         return self.compute is not None
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it would be a constant if the free sizes were fixed."""
+        return self.is_constant or self.derivation is not None
 
     @property
     def rank(self) -> int:

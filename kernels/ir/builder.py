@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from litekiln.graph.extents import greatest, is_fixed, least, same_shape
-from litekiln.graph.tensor import DType, Shape
+from litekiln.graph.tensor import Array, DType, Shape
 from litekiln.kernels.ir.bounds import Bounds, within_type
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.evaluate import evaluate_producer
@@ -18,6 +20,7 @@ from litekiln.kernels.ir.expression import (
     axes,
     cast,
     constant,
+    equal,
     load,
     select,
     total,
@@ -58,6 +61,20 @@ class Builder:
 
     def map(self, shape: Shape, dtype: DType, element: Element) -> Buffer:
         return self._add(Map(Buffer(shape, dtype), cast(element(axes(shape)), dtype)))
+
+    def literal(self, values: Array, dtype: DType) -> Buffer:
+        """A buffer of these values. A small array of objects may have Extents among them."""
+        if values.dtype != object or is_fixed(*values.flat):
+            return Buffer.constant(np.asarray(values, dtype.numpy))
+
+        def element(at: Indices) -> Expr:
+            result = constant(values.flat[0], dtype)
+            for position in range(1, values.size):
+                is_here = equal(flatten(at, values.shape), position)
+                result = select(is_here, constant(values.flat[position], dtype), result)
+            return result
+
+        return self.map(values.shape, dtype, element)
 
     def view(self, source: Buffer, shape: Shape) -> Buffer:
         assert math.prod(shape) == source.size, f"cannot view {source} as {shape}"
@@ -155,12 +172,22 @@ class Builder:
 
     def _add(self, primitive: Producer) -> Buffer:
         # A failing check is an error of the inference, not of loading the model.
-        waits = any(value.uses & (USES_CHECK | USES_SIZE) for value in primitive.expressions)
-        waits = waits or not is_fixed(*primitive.output.shape, *getattr(primitive, "extents", ()))
-        if primitive.output.size and (waits or not all(buffer.is_constant for buffer in primitive.reads)):
-            self.primitives.append(replace(primitive, origin=self.origin))
-            return primitive.output
-        return replace(primitive.output, compute=lambda: evaluate_producer(primitive, {}))
+        has_check = any(value.uses & USES_CHECK for value in primitive.expressions)
+        is_known = all(buffer.is_known for buffer in primitive.reads)
+        if primitive.output.size and is_known and _depends_on_sizes(primitive):
+            primitive = replace(primitive, output=replace(primitive.output, derivation=primitive))
+        elif not primitive.output.size or (is_known and not has_check):
+            return replace(primitive.output, compute=lambda: evaluate_producer(primitive, {}))
+        self.primitives.append(replace(primitive, origin=self.origin))
+        return primitive.output
+
+
+def _depends_on_sizes(primitive: Producer) -> bool:
+    return (
+        not is_fixed(*primitive.output.shape, *getattr(primitive, "extents", ()))
+        or any(value.uses & USES_SIZE for value in primitive.expressions)
+        or any(buffer.derivation for buffer in primitive.reads)
+    )
 
 
 def reach(buffer: Buffer, zero: int) -> int:

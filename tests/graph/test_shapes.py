@@ -11,7 +11,7 @@ from litekiln.graph.builder import GraphBuilder
 from litekiln.graph.errors import LayerValidationError, UnsupportedError
 from litekiln.graph.model import Operator
 from litekiln.graph.options import with_defaults
-from litekiln.graph.shapes import strided_slice, window
+from litekiln.graph.shapes import IndexRange, strided_slice, window
 from litekiln.graph.specs import SPECS, infer_shapes
 from litekiln.graph.writer import write_model
 
@@ -174,6 +174,6 @@ def test_geometry():
     assert window(7, 3, 1, 2, "VALID")[3:] == (0, 0, 3)
     options = with_defaults("STRIDED_SLICE", {"end_mask": 1, "shrink_axis_mask": 2})
     assert strided_slice((5, 4, 2), [-2, -1], [0, 0], [-2, 1], options) == (
-        (range(3, -1, -2), range(3, 4), range(2)),
+        (IndexRange(3, 2, -2), IndexRange(3, 1), IndexRange(0, 2)),
         (2, 2),
     )
