@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -33,11 +34,25 @@ USES_CHECK = 1 << 61
 USES_VARIABLE = 1 << 62  # loads from a buffer that is not constant
 USES_AXES = USES_SIZE - 1
 
+_REMEMBERED = 8192  # constants, and operations on indices: layers repeat the same few again and again
+
 
 class Expr:
     """A node. Python's operators build more of them; `==` stays identity, so use `equal`."""
 
-    __slots__ = ("__weakref__", "args", "bounds", "detail", "dtype", "extent", "op", "uses")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "below",
+        "bounds",
+        "detail",
+        "dtype",
+        "extent",
+        "has_load",
+        "is_constant",
+        "op",
+        "uses",
+    )
 
     op: Op
     dtype: DType
@@ -46,12 +61,22 @@ class Expr:
     bounds: Bounds  # of an integer or a bool
     uses: int
     extent: int  # of an axis
+    is_constant: bool
+    has_load: bool  # here or below
+    below: list[Expr] | None  # the nodes under this one, once `walk` has listed them
+
+    def __init__(
+        self, op: Op, dtype: DType, args: tuple[Expr, ...], detail: Any, bounds: Bounds, uses: int
+    ) -> None:
+        """Only this module makes nodes, so that it can intern them."""
+        self.op, self.dtype, self.args, self.detail, self.bounds = op, dtype, args, detail, bounds
+        self.is_constant, self.has_load = op is Op.CONSTANT, op is Op.LOAD
+        self.uses, self.below = uses, None
+        for arg in args:
+            self.uses |= arg.uses
+            self.has_load |= arg.has_load
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the operators below
-
-    @property
-    def is_constant(self) -> bool:
-        return self.op is Op.CONSTANT
 
     def fits(self, dtype: DType) -> bool:
         return dtype.limits[0] <= self.bounds[0] and self.bounds[1] <= dtype.limits[1]
@@ -144,12 +169,7 @@ def node(op: Op, dtype: DType, args: tuple[Expr, ...], detail: Any, bounds: Boun
     key = (op, dtype, args, detail.hex() if type(detail) is float else detail, bounds)
     found = _interned.get(key)
     if found is None:
-        for arg in args:
-            uses |= arg.uses
-        found = Expr()
-        found.op, found.dtype, found.args, found.detail = op, dtype, args, detail
-        found.bounds, found.uses = bounds, uses
-        _interned[key] = found
+        found = _interned[key] = Expr(op, dtype, args, detail, bounds, uses)
     return found
 
 
@@ -157,6 +177,12 @@ def constant(value: float, dtype: DType) -> Expr:
     """A float is rounded to `dtype`, and an integer wraps around. An Extent becomes a size."""
     if isinstance(value, Extent):
         return cast(_size(value), dtype)
+    if type(value) is int or (type(value) is float and value):  # as a key, -0.0 would be taken for 0.0
+        return _remembered_constant(value, dtype)
+    return _constant(value, dtype)
+
+
+def _constant(value: float, dtype: DType) -> Expr:
     dtype = arithmetic_type(dtype)
     if dtype.is_float:
         with np.errstate(over="ignore"):
@@ -166,6 +192,9 @@ def constant(value: float, dtype: DType) -> Expr:
     least, greatest = dtype.limits
     whole = (int(value) - least) % (greatest - least + 1) + least
     return node(Op.CONSTANT, dtype, (), whole, (whole, whole))
+
+
+_remembered_constant = lru_cache(_REMEMBERED, typed=True)(_constant)
 
 
 def _size(extent: Extent) -> Expr:
@@ -188,9 +217,8 @@ def axis(position: int, extent: int) -> Expr:
     key = (Op.AXIS, position, extent)
     found = _interned.get(key)
     if found is None:
-        found = _interned[key] = Expr()
-        found.op, found.dtype, found.args, found.detail = Op.AXIS, INT32, (), position
-        found.bounds, found.uses = (0, min(max(greatest, 1), INT32.limits[1]) - 1), 1 << position
+        bounds = 0, min(max(greatest, 1), INT32.limits[1]) - 1
+        found = _interned[key] = Expr(Op.AXIS, INT32, (), position, bounds, 1 << position)
         found.extent = extent
     return found
 
@@ -233,10 +261,16 @@ def check(condition: Expr, value: Expr, message: str) -> Expr:
 
 def apply(op: Op, *operands: Operand) -> Expr:
     """An arithmetic operation. Python numbers take the type of the other operands."""
-    dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
-    args = tuple(item if isinstance(item, Expr) else constant(item, dtype) for item in operands)
-    if any(arg.dtype is not dtype for arg in args):
-        raise TypeError(f"{op.value} mixes {' and '.join(arg.dtype for arg in args)}; cast() one operand")
+    for operand in operands:
+        if isinstance(operand, Expr):
+            dtype = operand.dtype
+            break
+    args = tuple([item if isinstance(item, Expr) else constant(item, dtype) for item in operands])
+    for arg in args:
+        if arg.dtype is not dtype:
+            raise TypeError(
+                f"{op.value} mixes {' and '.join(each.dtype for each in args)}; cast() one operand"
+            )
     return operation(op, BOOL if op in COMPARISONS else dtype, args)
 
 
@@ -294,7 +328,15 @@ def multiply_add(left: Operand, right: Operand, addend: Operand) -> Expr:
 
 def operation(op: Op, dtype: DType, args: tuple[Expr, ...]) -> Expr:
     """An arithmetic node, simplified."""
-    if all(arg.op is Op.CONSTANT for arg in args):
+    for arg in args:
+        # To remember a load would keep its buffer's values alive, and a size may have guards to leave.
+        if arg.has_load or arg.uses > USES_AXES:
+            return _simplified(op, dtype, args)
+    return _remembered_operation(op, dtype, args)
+
+
+def _simplified(op: Op, dtype: DType, args: tuple[Expr, ...]) -> Expr:
+    if args[0].is_constant and all(arg.is_constant for arg in args):
         operands = (np.array(arg.detail, arg.dtype.numpy) for arg in args)
         return constant(compute(op, dtype, *operands).item(), dtype)
     if op is Op.SELECT and (args[0].is_constant or args[1] is args[2]):
@@ -314,6 +356,9 @@ def operation(op: Op, dtype: DType, args: tuple[Expr, ...]) -> Expr:
     result = node(op, dtype, args, None, operation_bounds(op, dtype, [arg.bounds for arg in args]))
     is_settled = result.bounds[0] == result.bounds[1] and not result.uses & USES_CHECK
     return constant(result.bounds[0], dtype) if is_settled else result
+
+
+_remembered_operation = lru_cache(_REMEMBERED)(_simplified)
 
 
 def _unchanged_float(op: Op, args: tuple[Expr, ...]) -> Expr | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Container, Mapping, Sequence
 
 from litekiln.kernels.ir.buffer import Buffer
@@ -12,22 +14,41 @@ from litekiln.kernels.ir.requantize import requantize
 
 def walk(*roots: Expr, known: Container[Expr] = ()) -> list[Expr]:
     """Each node once, operands first. Nodes in `known` are neither listed nor entered."""
+    if known:
+        return _search(roots, known)
+    order: list[Expr] = []
+    for root in roots:
+        if root.below is None:
+            root.below = _search(root.args, ())
+        order += root.below
+        order.append(root)
+    return order if len(roots) == 1 else list(dict.fromkeys(order))
+
+
+def _search(roots: Sequence[Expr], known: Container[Expr]) -> list[Expr]:
     order: list[Expr] = []
     seen: set[Expr] = set()
-    pending = [(root, False) for root in reversed(roots)]
-    while pending:
-        current, is_ready = pending.pop()
-        if is_ready:
-            order.append(current)
-        elif current not in seen and current not in known:
-            seen.add(current)
-            pending.append((current, True))
-            pending.extend([(arg, False) for arg in current.args[::-1]])
-    return order
+    path: list[Expr] = []  # the nodes that have been entered, and not yet left
+    unvisited = [iter(roots)]  # the roots, and then the operands of each node of the path
+    while True:
+        for part in unvisited[-1]:
+            if part in seen or part in known:
+                continue
+            seen.add(part)
+            if part.args:
+                path.append(part)
+                unvisited.append(iter(part.args))
+                break
+            order.append(part)
+        else:
+            if not path:
+                return order
+            unvisited.pop()
+            order.append(path.pop())
 
 
 def loads(*roots: Expr) -> list[Expr]:
-    return [part for part in walk(*roots) if part.op is Op.LOAD]
+    return [part for part in walk(*roots) if part.has_load and part.op is Op.LOAD]
 
 
 def buffers_read(*roots: Expr) -> list[Buffer]:
@@ -59,9 +80,13 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
 def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     """Replace nodes all at once; the replacements themselves are left as they are."""
     results = dict(replacements)
-    for part in walk(root, known=replacements):
-        results[part] = with_args(part, tuple([results[arg] for arg in part.args]))
-    return results[root]
+    # A node's `uses` has every bit of its operands', so most nodes show at once that they hold none of these.
+    wanted = functools.reduce(operator.or_, (old.uses or -1 for old in replacements), 0)
+    are_leaves = not any(old.args for old in replacements)
+    for part in walk(root, known=() if are_leaves else replacements):
+        if part.args and (wanted < 0 or part.uses & wanted):
+            results[part] = with_args(part, tuple([results.get(arg, arg) for arg in part.args]))
+    return results.get(root, root)
 
 
 def at_indices(root: Expr, indices: Sequence[Expr]) -> Expr:

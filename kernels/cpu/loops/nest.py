@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from litekiln.kernels.ir.expression import INT32, Expr, axis, linear_form
 from litekiln.kernels.ir.indexing import where_test_changes
-from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.operations import COMPARISONS, Op
 from litekiln.kernels.ir.traversal import loads, substitute, walk
 
 # A last axis this short is not cut: a vector holds it whole, with each lane at a known place.
@@ -99,11 +99,14 @@ def _find_cut(nest: Nest) -> tuple[Expr, int] | None:
     cuttable = set(nest.outer)
     if len(nest.outer) > 1 and extent_of(nest.outer[-1]) <= LONGEST_UNCUT_AXIS:
         cuttable.remove(nest.outer[-1])
-    for part in reversed(walk(*nest.roots)):
-        if part.op in _TESTS and part.args[0].dtype is INT32:
-            change = where_test_changes(part)
-            if change is not None and change[0] in cuttable:
-                return change
+    tests = [
+        part for part in reversed(walk(*nest.roots)) if part.op in _TESTS and part.args[0].dtype is INT32
+    ]
+    # A pad's comparisons settle the clamps of its load too, which on their own would cut one element off.
+    for part in sorted(tests, key=lambda test: test.op not in COMPARISONS):
+        change = where_test_changes(part)
+        if change is not None and change[0] in cuttable:
+            return change
     return None
 
 
