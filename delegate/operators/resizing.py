@@ -1,17 +1,32 @@
-"""Image resizing. Where each row and column comes from is worked out here, once, into small tables."""
+"""Image resizing. Where each row and column comes from is worked out once, into small tables."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from litekiln.graph.tensor import Array, DType, Shape
+from litekiln.graph.extents import exact_quotient, is_fixed, minimum, typical
+from litekiln.graph.tensor import DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Element
-from litekiln.kernels.ir.expression import FLOAT32, INT32, INT64, Expr, cast, load, multiply_add
-from litekiln.kernels.ir.indexing import Indices, look_up
+from litekiln.kernels.ir.expression import (
+    FLOAT32,
+    INT32,
+    INT64,
+    Expr,
+    apply,
+    cast,
+    clamp,
+    constant,
+    load,
+    multiply_add,
+)
+from litekiln.kernels.ir.indexing import Indices
+from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.requantize import per_channel, rounding_shift
 from litekiln.lowering.data_movement import (
     ANY,
@@ -35,21 +50,24 @@ LONGEST_SIDE = 2**24  # each index has a row in a table, even if the image is em
 FRACTION_BITS = 10  # of the int8 and int16 kernels' coordinates
 EXACT_FRACTION_BITS = 7  # twice this, a byte and a carry fit a float's significand
 FEWEST_VECTOR_CHANNELS = 8
-_HALF = np.float32(0.5)
+_LONGEST_UNROUNDED_SIDE = 2**23  # up to this, float32 holds each index and a half
 
 
 class Samples(NamedTuple):
-    """For each output index of one axis: the two inputs around it, and the share of the upper one."""
+    """For each output index of one axis: the two inputs around it, and the share of the upper one.
 
-    lower: Array
-    upper: Array
-    share: Array
+    The tables are constants, unless a side is free.
+    """
+
+    lower: Buffer
+    upper: Buffer
+    share: Buffer
     bits: int = 0  # an integer share is out of 2 ** bits
 
 
 def _image(node: Node, types: Types) -> Buffer:
     sizes = integers(node, 1, "sizes", INT32_ONLY)
-    require(max(sizes) <= LONGEST_SIDE, f"sides over {LONGEST_SIDE} are not supported")
+    require(all(size <= LONGEST_SIDE for size in sizes), f"sides over {LONGEST_SIDE} are not supported")
     return copied_input(node, types).buffer
 
 
@@ -57,31 +75,67 @@ def _spans(node: Node, axis: int) -> tuple[int, int]:
     """The lengths of the input and of the output that are laid over each other."""
     old = node.input(0).shape[axis]
     new = node.output.shape[axis]
-    return (old - 1, new - 1) if node.options["align_corners"] and new > 1 else (old, new)
+    trimmed = minimum(new - 1, 1) if node.options["align_corners"] else 0  # one pixel has no two corners
+    return old - trimmed, new - trimmed
 
 
-def _scaled_positions(node: Node, axis: int) -> Array:
-    old, new = _spans(node, axis)
-    positions = np.arange(node.output.shape[axis], dtype=np.float32)
-    offset = _HALF if node.options["half_pixel_centers"] else np.float32(0)
-    return (positions + offset) * (np.float32(old) / np.float32(new))
+def _table(node: Node, axis: int, dtype: DType, entry: Callable[[Expr], Expr]) -> Buffer:
+    """An entry for each output index of an axis."""
+    return node.build.map((node.output.shape[axis],), dtype, lambda at: entry(at[0]))
 
 
-def _at(indices: Indices, axis: int, table: Array) -> Indices:
+def _scaled_position(node: Node, axis: int, index: Expr) -> Expr:
+    old, new = (constant(span, FLOAT32) for span in _spans(node, axis))
+    offset = 0.5 if node.options["half_pixel_centers"] else 0.0
+    return (cast(index, FLOAT32) + offset) * (old / new)
+
+
+def _source_index(table: Buffer, index: Expr) -> Expr:
+    return tabulated(table.value, index) if table.is_constant else load(table, [index])
+
+
+def _weight(table: Buffer, index: Expr, dtype: DType) -> Expr:
+    return per_channel(table.value, index, dtype) if table.is_constant else cast(load(table, [index]), dtype)
+
+
+def _complement(node: Node, shares: Buffer) -> Buffer:
+    return node.build.map(shares.shape, FLOAT32, lambda at: 1 - load(shares, at))
+
+
+def _at(indices: Indices, axis: int, table: Buffer) -> Indices:
     """`indices`, with the one of `axis` passed through `table`."""
-    return (*indices[:axis], tabulated(table, indices[axis]), *indices[axis + 1 :])
+    return (*indices[:axis], _source_index(table, indices[axis]), *indices[axis + 1 :])
 
 
 def validate_resize_nearest_neighbor_operator(node: Node) -> Buffer:
     image = _image(node, NEAREST_TYPES)
-    nudge = 0.5 if node.options["align_corners"] else 0.0
-    rows, columns = (
-        (_scaled_positions(node, axis).astype(np.float64) + nudge).astype(np.int32).clip(0, extent - 1)
-        for axis, extent in enumerate(image.shape[1:3], ROWS)
-    )
+    row, column = (_nearest(node, axis) for axis in _AXES)
     return node.build.map(
-        node.output.shape, image.dtype, lambda at: load(image, _at(_at(at, ROWS, rows), COLUMNS, columns))
+        node.output.shape, image.dtype, lambda at: load(image, (at[0], row(at[1]), column(at[2]), at[3]))
     )
+
+
+def _nearest(node: Node, axis: int) -> Callable[[Expr], Expr]:
+    """The input index for each output index of an axis."""
+    if factor := _free_whole_factor(node, axis):
+        return lambda index: index // factor
+    nudge = 0.5 if node.options["align_corners"] else 0.0
+    last = node.input(0).shape[axis] - 1
+
+    def entry(index: Expr) -> Expr:
+        position = cast(_scaled_position(node, axis, index), DType.FLOAT64)
+        return clamp(cast(position + nudge, INT32), 0, last)
+
+    return partial(_source_index, _table(node, axis, INT32, entry))
+
+
+def _free_whole_factor(node: Node, axis: int) -> int | None:
+    """The power of two by which a free side always grows, if there is one. Then no position is rounded."""
+    new = node.output.shape[axis]
+    factor = exact_quotient(new, node.input(0).shape[axis])
+    if is_fixed(new) or factor is None or not is_fixed(factor) or node.options["align_corners"]:
+        return None
+    return factor if factor.bit_count() == 1 and new <= _LONGEST_UNROUNDED_SIDE else None
 
 
 def validate_resize_bilinear_operator(node: Node) -> Buffer:
@@ -115,30 +169,44 @@ def _stored(node: Node, dtype: DType, element: Element) -> Element:
 
 
 def _gains_rows(node: Node) -> bool:
-    return node.output.shape[ROWS] > node.input(0).shape[ROWS]
+    return typical(node.output.shape[ROWS]) > typical(node.input(0).shape[ROWS])
 
 
 def _float_samples(node: Node, axis: int) -> Samples:
-    positions = _scaled_positions(node, axis)
     last = node.input(0).shape[axis] - 1
-    positions = positions - _HALF if node.options["half_pixel_centers"] else positions
-    lower = np.floor(positions).clip(0, last)
-    upper = np.ceil(positions).clip(0, last)
-    return Samples(lower.astype(np.int32), upper.astype(np.int32), positions - lower)
+    offset = 0.5 if node.options["half_pixel_centers"] else 0.0
+
+    def position(index: Expr) -> Expr:
+        return _scaled_position(node, axis, index) - offset
+
+    def rounded(rounding: Op, index: Expr) -> Expr:
+        return clamp(apply(rounding, position(index)), 0, last)
+
+    return Samples(
+        _table(node, axis, INT32, partial(rounded, Op.FLOOR)),
+        _table(node, axis, INT32, partial(rounded, Op.CEILING)),
+        _table(node, axis, FLOAT32, lambda index: position(index) - rounded(Op.FLOOR, index)),
+    )
 
 
 def _as_fixed_point(samples: Samples) -> Samples | None:
-    share = samples.share.astype(np.float64) * (1 << EXACT_FRACTION_BITS)
-    if (share % 1).any() or np.abs(samples.share).max(initial=0) > 1:
+    if not samples.share.is_constant:
         return None
-    return _shortened(Samples(samples.lower, samples.upper, share.astype(np.int64), EXACT_FRACTION_BITS))
+    share = samples.share.value.astype(np.float64) * (1 << EXACT_FRACTION_BITS)
+    if (share % 1).any() or np.abs(samples.share.value).max(initial=0) > 1:
+        return None
+    return _shortened(
+        samples._replace(share=Buffer.constant(share.astype(np.int32)), bits=EXACT_FRACTION_BITS)
+    )
 
 
 def _shortened(samples: Samples) -> Samples:
     """The same samples without the low bits that every share lacks, which allows narrower types."""
-    common_factor = math.gcd(2**samples.bits, *np.unique(samples.share).tolist())
+    if not samples.share.is_constant:
+        return samples
+    common_factor = math.gcd(2**samples.bits, *np.unique(samples.share.value).tolist())
     spare = int(math.log2(common_factor))
-    return samples._replace(share=samples.share >> spare, bits=samples.bits - spare)
+    return samples._replace(share=Buffer.constant(samples.share.value >> spare), bits=samples.bits - spare)
 
 
 def _blend_bytes_in_float(node: Node, image: Buffer, rows: Samples, columns: Samples) -> Element:
@@ -146,23 +214,23 @@ def _blend_bytes_in_float(node: Node, image: Buffer, rows: Samples, columns: Sam
     channels = image.shape[-1]
     # With few channels a vector has to span pixels. Spreading the columns out first makes whole rows
     # contiguous, and leaves the slow gathers to the smaller image.
-    is_spread = channels < FEWEST_VECTOR_CHANNELS and _gains_rows(node)
+    is_spread = typical(channels) < FEWEST_VECTOR_CHANNELS and _gains_rows(node)
 
-    def side(sources: Array, weights: Array) -> tuple[Element, Element]:
+    def side(sources: Buffer, weights: Buffer) -> tuple[Element, Element]:
         def pixel(at: Indices) -> Expr:
             return cast(load(image, _at(at, COLUMNS, sources)), FLOAT32)
 
         if not is_spread:
-            return pixel, lambda at: look_up(weights, at[COLUMNS])
-        spread = Buffer.constant(weights[:, None].repeat(channels, 1))
+            return pixel, lambda at: load(weights, [at[COLUMNS]])
+        spread = node.build.map((*weights.shape, channels), FLOAT32, lambda at: load(weights, at[:1]))
         return _stored(node, FLOAT32, pixel), lambda at: load(spread, at[COLUMNS:])
 
-    sides = [side(columns.lower, np.float32(1) - columns.share), side(columns.upper, columns.share)]
-    levels = [(rows.lower, np.float32(1) - rows.share), (rows.upper, rows.share)]
+    sides = [side(columns.lower, _complement(node, columns.share)), side(columns.upper, columns.share)]
+    levels = [(rows.lower, _complement(node, rows.share)), (rows.upper, rows.share)]
 
     def element(at: Indices) -> Expr:
         first, *others = (
-            pixel(_at(at, ROWS, sources)) * look_up(weights, at[ROWS]) * column_weight(at)
+            pixel(_at(at, ROWS, sources)) * load(weights, [at[ROWS]]) * column_weight(at)
             for pixel, column_weight in sides
             for sources, weights in levels
         )
@@ -172,29 +240,33 @@ def _blend_bytes_in_float(node: Node, image: Buffer, rows: Samples, columns: Sam
 
 
 def _fixed_point_samples(node: Node, axis: int) -> Samples:
-    old, new = _spans(node, axis)
+    old, new = (constant(span, INT64) for span in _spans(node, axis))
     one = 1 << FRACTION_BITS
-    step = (one * old + new // 2) // new
-    last = node.input(0).shape[axis] - 1
-    start = step // 2 - one // 2 if node.options["half_pixel_centers"] else 0
-    # A step that was rounded up can pass the last pixel. TfLite reads outside the row; we repeat the edge.
-    positions = (np.arange(node.output.shape[axis]) * step + start).clip(0, last * one)
-    share = positions % one
-    lower = positions // one
-    upper = np.where(share > 0, lower + 1, lower)
+    step = node.build.map((), INT64, lambda _: (old * one + (new >> 1)) / new)
+    start = (load(step, ()) >> 1) - one // 2 if node.options["half_pixel_centers"] else 0
+    last = constant(node.input(0).shape[axis] - 1, INT64)
+
+    def position(index: Expr) -> Expr:
+        # A step that was rounded up can pass the last pixel. TfLite reads outside; we repeat the edge.
+        return clamp(cast(index, INT64) * load(step, ()) + start, 0, last * one)
+
+    lower = _table(node, axis, INT32, lambda index: position(index) >> FRACTION_BITS)
+    upper = _table(node, axis, INT32, lambda index: (position(index) + (one - 1)) >> FRACTION_BITS)
+    share = _table(node, axis, INT32, lambda index: position(index) & (one - 1))
     return _shortened(Samples(lower, upper, share, FRACTION_BITS))
 
 
-def _between(samples: Samples, axis: int, element: Element, dtype: DType) -> Element:
+def _between(node: Node, samples: Samples, axis: int, element: Element, dtype: DType) -> Element:
     """Interpolate along one axis. An integer result is not rounded, but greater by a factor of 2 ** bits."""
+    rest = _complement(node, samples.share) if dtype.is_float else None
 
     def interpolated(at: Indices) -> Expr:
         lower, upper = (
             cast(element(_at(at, axis, table)), dtype) for table in (samples.lower, samples.upper)
         )
-        share = per_channel(samples.share, at[axis], dtype)
-        if dtype.is_float:
-            return multiply_add(upper, share, lower * per_channel(1 - samples.share, at[axis], dtype))
+        share = _weight(samples.share, at[axis], dtype)
+        if rest is not None:
+            return multiply_add(upper, share, lower * _weight(rest, at[axis], dtype))
         return (lower << samples.bits) + (upper - lower) * share
 
     return interpolated
@@ -203,8 +275,10 @@ def _between(samples: Samples, axis: int, element: Element, dtype: DType) -> Ele
 def _axis_by_axis(
     node: Node, image: Buffer, rows: Samples, columns: Samples, stored: DType, total: DType
 ) -> Element:
-    widened = _between(columns, COLUMNS, lambda at: load(image, at), FLOAT32 if stored.is_float else INT32)
-    return _between(rows, ROWS, _stored(node, stored, widened) if _gains_rows(node) else widened, total)
+    widened = _between(
+        node, columns, COLUMNS, lambda at: load(image, at), FLOAT32 if stored.is_float else INT32
+    )
+    return _between(node, rows, ROWS, _stored(node, stored, widened) if _gains_rows(node) else widened, total)
 
 
 def _blend_in_fixed_point(node: Node, image: Buffer, rows: Samples, columns: Samples) -> Element:
