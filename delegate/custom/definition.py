@@ -63,11 +63,11 @@ class _ShapeOperand:
 
     @property
     def shape(self) -> Shape:
-        return self._operands.shape(self._position)
+        return as_shape(self._operands.shape(self._position))
 
     @property
     def values(self) -> Array:
-        return self._operands.constant(self._position).copy()
+        return self._operands.constant(self._position).astype(self._operands.info(self._position).dtype.numpy)
 
 
 def _broadcast(*inputs: _ShapeOperand | None) -> Shape:
@@ -148,10 +148,11 @@ def _call(
 
 
 def _real_values(build: Builder, operand: Input) -> Buffer:
-    """A quantised input as the floats that it stands for."""
+    """An input, as the floats that it stands for if it is quantised. Users get plain ints as its shape."""
+    source = build.view(operand.buffer, as_shape(operand.shape))
     if operand.quantization is None:
-        return operand.buffer
-    return build.map(operand.shape, FLOAT32, lambda at: dequantize(load(operand.buffer, at), operand, at))
+        return source
+    return build.map(source.shape, FLOAT32, lambda at: dequantize(load(source, at), operand, at))
 
 
 def _stored(build: Builder, result: object, output: Operand) -> Buffer:

@@ -11,7 +11,7 @@ from litekiln.graph.model import Operator
 from litekiln.graph.tensor import Array, DType, Quantization, Shape, TensorInfo
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
-from litekiln.kernels.ir.derived import fixed_values, known_values
+from litekiln.kernels.ir.derived import fixed_values, general_values
 
 Result = TypeVar("Result")
 
@@ -72,8 +72,7 @@ class Input(Operand):
 
     def sizes(self, role: str) -> Array:
         """As `constant`, but values that depend on free sizes stay Extents where they can."""
-        values = known_values(self.buffer)
-        return self.constant(role) if values is None else values
+        return general_values(self.buffer) if self.buffer.derivation else self.constant(role)
 
 
 @dataclass(frozen=True)

@@ -78,11 +78,8 @@ class Builder:
 
     def view(self, source: Buffer, shape: Shape) -> Buffer:
         assert math.prod(shape) == source.size, f"cannot view {source} as {shape}"
-        return (
-            source
-            if same_shape(shape, source.shape)
-            else self._add(View(Buffer(shape, source.dtype), source))
-        )
+        is_alike = same_shape(shape, source.shape) and is_fixed(*shape) == is_fixed(*source.shape)
+        return source if is_alike else self._add(View(Buffer(shape, source.dtype), source))
 
     def transpose(self, source: Buffer, permutation: Sequence[int]) -> Buffer:
         shape = tuple(source.shape[position] for position in permutation)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -27,13 +28,29 @@ MOST_KNOWN_VALUES = 64
 
 def known_values(buffer: Buffer) -> Array | None:
     """A constant's array, or for a small derived buffer an array of numbers and Extents. It fixes no size."""
-    if buffer.is_constant:
-        return buffer.value
+    return buffer.value if buffer.is_constant else _elements(buffer, _number)
+
+
+def general_values(buffer: Buffer) -> Array:
+    """The array of a known buffer. An element that no Extent expresses fixes the sizes that it depends on."""
+
+    def number_or_fixed(element: Expr) -> float | None:
+        value = _number(element)
+        return _number(Specialiser(int)(element)) if value is None else value
+
+    values = _elements(buffer, number_or_fixed)
+    return fixed_values(buffer) if values is None else values
+
+
+def _number(element: Expr) -> float | None:
+    return element.detail if element.is_constant else extent_of(element)
+
+
+def _elements(buffer: Buffer, number: Callable[[Expr], Any]) -> Array | None:
     if buffer.derivation is None or not _is_small(buffer.shape):
         return None
     inliner = _Inliner()
-    elements = [inliner.element(buffer, point) for point in _points(buffer.shape)]
-    values = [element.detail if element.is_constant else extent_of(element) for element in elements]
+    values = [number(inliner.element(buffer, point)) for point in _points(buffer.shape)]
     if any(value is None for value in values):
         return None
     return np.array(values, buffer.dtype.numpy if is_fixed(*values) else object).reshape(buffer.shape)

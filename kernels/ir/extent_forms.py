@@ -110,7 +110,11 @@ def _rounded(part: Expr, value: _Ratio) -> _Ratio | None:
         return value
     if part.op is Op.CEILING:
         return _Ratio((numerator + denominator - 1) // denominator)
-    return _Ratio(numerator // denominator) if part.op is Op.FLOOR or at_most(0, numerator) else None
+    return _Ratio(numerator // denominator if part.op is Op.FLOOR else _towards_zero(numerator, denominator))
+
+
+def _towards_zero(dividend: int, divisor: int) -> int:
+    return maximum(dividend, 0) // divisor - maximum(-dividend, 0) // divisor
 
 
 def _divided(part: Expr, left: _Ratio, right: _Ratio) -> _Ratio | None:
@@ -122,5 +126,5 @@ def _divided(part: Expr, left: _Ratio, right: _Ratio) -> _Ratio | None:
         return quotient if is_by_constant else None
     if part.op is Op.MODULO:
         return _Ratio(left.numerator % right.numerator)
-    rounds_down = part.op is Op.FLOOR_DIVIDE or at_most(0, left.numerator)
-    return _Ratio(left.numerator // right.numerator) if rounds_down else None
+    divide = operator.floordiv if part.op is Op.FLOOR_DIVIDE else _towards_zero
+    return _Ratio(divide(left.numerator, right.numerator))

@@ -53,7 +53,7 @@ def _own_problems(primitive: Primitive) -> Iterator[str]:
     elif isinstance(primitive, Contract):
         if primitive.input.rank != 4 or primitive.input.shape[0] != primitive.output.shape[0]:
             yield "the input is not a batch of images like the output"
-        if primitive.weights.shape[0] not in (1, primitive.output.shape[0]):
+        if not any(same(primitive.weights.shape[0], count) for count in (1, primitive.output.shape[0])):
             yield "the weights serve neither the whole batch nor one image each"
         yield from _stored(primitive.epilogue, primitive.output, primitive.output.shape, has_total=True)
     elif isinstance(primitive, Scatter):

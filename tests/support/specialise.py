@@ -59,11 +59,15 @@ def assert_general(graph, shapes, sizes, limits=None):
         for free, step in zip(sizes, steps, strict=True):
             assert not failing_guards(computation, free), f"lowered at {first}, run at {free}"
             given = dict(zip(graph.inputs, step, strict=True))
-            inputs = [given.get(tensor, _zeros(buffer)) for tensor, buffer in lowering.inputs.items()]
+            inputs = [
+                given[tensor] if tensor in given else _reset(graph, tensor) for tensor in lowering.inputs
+            ]
             actual.append(run_specialised(computation, free, inputs))
         assert_matches(actual, expected, tolerance_of(graph))
 
 
-def _zeros(buffer):
+def _reset(graph, variable):
     """A variable's first value."""
-    return np.zeros([getattr(size, "current", size) for size in buffer.shape], buffer.dtype.numpy)
+    info = graph.tensors[variable].info
+    zero = info.quantization.zero_points[0] if info.quantization else 0
+    return np.full(info.shape, zero, info.dtype.numpy)
