@@ -89,6 +89,7 @@ class FreeSizes:
     free: list[Extent] = field(default_factory=list)
     guards: dict[Guard, str] = field(default_factory=dict)  # each with the line that asked
     atoms: list[Atom] = field(default_factory=list)
+    known_least: dict[Extent, int] = field(default_factory=dict)  # until a guard narrows an atom
     _operations: dict[tuple[Kind, int, int], Extent] = field(default_factory=dict)
     _extents: dict[frozenset[tuple[Monomial, int]], Extent] = field(default_factory=dict)
 
@@ -141,6 +142,7 @@ class FreeSizes:
         offset = terms.pop((), 0)
         if len(terms) == 1 and len(monomial := next(iter(terms))) == 1:
             atom, factor = self.atoms[monomial[0]], terms[monomial]
+            self.known_least.clear()
             if factor > 0:
                 atom.least = max(atom.least, -(offset // factor))
             else:
@@ -244,7 +246,7 @@ def _divide_by_number(dividend: Extent, divisor: int) -> int:
             return sizes.extent(whole) + (inner + others * by) // (by * divisor)
     common = math.gcd(divisor, *(factor for monomial, factor in _terms(rest).items() if monomial))
     reduced = sizes.extent({monomial: factor // common for monomial, factor in _terms(rest).items()})
-    return sizes.extent(whole) + sizes.operation(Kind.FLOOR_DIVIDE, reduced, divisor // common)
+    return _add(sizes.operation(Kind.FLOOR_DIVIDE, reduced, divisor // common), sizes.extent(whole))
 
 
 def _modulo(dividend: int, divisor: int) -> int:
@@ -348,6 +350,12 @@ def typical(value: int) -> int:
     return max(value.typical, least(value)) if isinstance(value, Extent) else value
 
 
+def split_constant(value: int) -> tuple[int, int]:
+    """(the part that varies, the constant term)"""
+    number = value.terms.get((), 0) if isinstance(value, Extent) else value
+    return value - number, number
+
+
 def same(left: int, right: int) -> bool:
     """Whether they are equal at every shape."""
     if not (isinstance(left, Extent) or isinstance(right, Extent)):
@@ -368,7 +376,7 @@ def same_shape(left: Sequence[int], right: Sequence[int]) -> bool:
 
 def at_most(left: int, right: int) -> bool:
     """Whether left <= right at every shape."""
-    return least(right - left) >= 0
+    return current(left) <= current(right) and least(right - left) >= 0
 
 
 def minimum(left: int, right: int) -> int:
@@ -418,7 +426,13 @@ def greatest(value: int) -> int:
 def least(value: int) -> int:
     if not isinstance(value, Extent):
         return value
-    atoms, terms = value.sizes.atoms, value.terms
+    known = value.sizes.known_least
+    if value not in known:
+        known[value] = _find_least(value.terms, value.sizes.atoms)
+    return known[value]
+
+
+def _find_least(terms: Polynomial, atoms: list[Atom]) -> int:
     plain = _least_of_sum(terms, atoms)
     lowest: Fraction = max(plain, _least_without_operations(terms, atoms)) if len(terms) > 1 else plain
     return math.ceil(lowest)

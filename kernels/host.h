@@ -3,3 +3,4 @@
 void *malloc(size_t size);
 int mprotect(void *address, size_t size, int protection);
 unsigned long getauxval(unsigned long entry);
+int munmap(void *address, size_t byte_count);

@@ -16,7 +16,7 @@ from litekiln.kernels.host_h import ffi
 
 CData: TypeAlias = Any  # a pointer, an array or a struct of cffi's
 
-_MAP_NORESERVE = 0x4000  # Python names it only from 3.13
+MAP_NORESERVE = 0x4000  # Python names it only from 3.13
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -41,7 +41,12 @@ def malloc(byte_count: int) -> CData:
 
 def zeroed_pages(byte_count: int) -> mmap.mmap:
     """Memory that costs nothing until it is touched, and goes back to the system when it is freed."""
-    return mmap.mmap(-1, byte_count, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return mmap.mmap(-1, byte_count, mmap.MAP_PRIVATE | MAP_NORESERVE)
+
+
+def unmap(address: int, byte_count: int) -> None:
+    """Give back pages that native code has mapped."""
+    _libc.munmap(ffi.cast("void *", address), byte_count)
 
 
 def keep_forever(value: object) -> None:

@@ -5,8 +5,10 @@ The registers are int64: first the free sizes, and then the result of each instr
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +34,15 @@ class Opcode(IntEnum):
     NOT_ZERO = 8
 
 
+class Register(NamedTuple):
+    """A value that only the code knows. It is never simplified as Extents are, so chains stay cheap."""
+
+    number: int
+
+
+Size = int | Register  # the int may be an Extent
+
+
 class SizeCode:
     def __init__(self, sizes: FreeSizes) -> None:
         self._sizes = sizes
@@ -53,8 +64,29 @@ class SizeCode:
         for guard in guards:
             self._emit(Opcode[guard.relation.name], self.register(guard.extent))
 
-    def register(self, value: int) -> int:
+    def add(self, left: Size, right: Size) -> Size:
+        return self._combined(Opcode.ADD, operator.add, left, right)
+
+    def subtract(self, left: Size, right: Size) -> Size:
+        return self.add(left, self._combined(Opcode.MULTIPLY, operator.mul, right, -1))
+
+    def minimum(self, left: Size, right: Size) -> Size:
+        return self._combined(Opcode.MINIMUM, min, left, right)
+
+    def maximum(self, left: Size, right: Size) -> Size:
+        return self._combined(Opcode.MAXIMUM, max, left, right)
+
+    def _combined(
+        self, opcode: Opcode, on_numbers: Callable[[int, int], int], left: Size, right: Size
+    ) -> Size:
+        if isinstance(left, Extent | Register) or isinstance(right, Extent | Register):
+            return Register(self._emit(opcode, self.register(left), self.register(right)))
+        return on_numbers(left, right)
+
+    def register(self, value: Size) -> int:
         """The register that will hold this value."""
+        if isinstance(value, Register):
+            return value.number
         if not isinstance(value, Extent):
             return self._emit(Opcode.NUMBER, value)
         if value not in self._known:

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from litekiln.graph.extents import FreeSizes
 from litekiln.kernels.backend import TRACE
 from litekiln.kernels.cpu.contraction.convolution import Convolution
 from litekiln.kernels.cpu.contraction.dense import emit_dense
 from litekiln.kernels.cpu.contraction.depthwise import emit_depthwise
+from litekiln.kernels.cpu.contraction.free_product import emit_free_product
 from litekiln.kernels.cpu.contraction.winograd_kernel import emit_winograd
 from litekiln.kernels.cpu.kernel import KernelContext, Task
 from litekiln.kernels.cpu.loops.halos import emit_halo, emit_slide
@@ -62,7 +64,7 @@ def compile_computation(computation: Computation, target: Target) -> ProgramImag
     scheduled = schedule(computation, target)
     with Batches(target.processor) as batches:
         kernels = emit_kernels(scheduled, batches.offer)
-        writer = ImageWriter(kernels.context, scheduled.root, kernels.calls)
+        writer = ImageWriter(kernels.context, scheduled.root, kernels.calls, computation.sizes or FreeSizes())
         return writer.finish(batches.finish(kernels.context.module))
 
 
@@ -112,6 +114,8 @@ def _tasks_for(context: KernelContext, run: Run) -> list[Task]:
     if isinstance(step, Reduce):
         return emit_reduce(context, step, is_banded)
     assert isinstance(step, Contract)
+    if method.name == "product":
+        return emit_free_product(context, step)
     convolution = Convolution(context, step, is_banded)
     if method.winograd:
         return emit_winograd(convolution, method.winograd)

@@ -6,9 +6,11 @@ from operands that `arguments` and the `Frame` of `runtime/abi.h` locate between
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from litekiln.graph.extents import same
 from litekiln.graph.tensor import Array, DType
 from litekiln.kernels.cpu.planning.memory import Location, Memory
 from litekiln.kernels.cpu.runtime.abi_h import ffi
@@ -32,19 +34,29 @@ class Weights:
     contents: Array
 
 
-Argument = Buffer | Weights | int  # the address of a storage or of weights, or a number
+@dataclass(frozen=True, eq=False)
+class PitchedTable:
+    """int32 offsets that are worked out at each resize, since they count planes and rows of free sizes."""
+
+    template: Array  # [entries, 3]: bytes, planes and rows
+    plane_bytes: int
+    row_bytes: int
+
+
+Argument = Buffer | Weights | PitchedTable | int  # the address of one of the first three, or a number
 
 
 @dataclass(frozen=True)
 class Task:
-    """A call of a kernel. Threads share out `range(total)`, of which `items` are this task's.
+    """A call of a kernel. Threads share out `range(total)`, of which this task has `begin` to `end`.
 
     If the items are rows, item n is the `rows_per_item` rows from `first_row + n * rows_per_item`.
     """
 
     kernel: str
     arguments: tuple[Argument, ...]
-    items: range
+    begin: int
+    end: int
     total: int
     rows_per_item: int = 1
     first_row: int = 0
@@ -62,7 +74,7 @@ class KernelContext:
 
 
 class Kernel:
-    """Code embeds no address, so layers of one shape share it. Ask for each argument before any loop."""
+    """Code embeds no address, so layers of one shape share it. Ask for each pointer before any loop."""
 
     def __init__(self, context: KernelContext) -> None:
         self.context, self.target, self.memory = context, context.target, context.memory
@@ -71,12 +83,16 @@ class Kernel:
         self._frame = Record(self.code, ffi.typeof("Frame"), frame)
         self._arguments: list[Argument] = []
         self._pointers: dict[Buffer, Value] = {}
+        self.code.load_size = functools.cache(self.number)
 
     def number(self, value: int) -> Value:
         return self._argument(value, I64)
 
     def weights(self, contents: Array) -> Value:
         return self._argument(Weights(contents), POINTER)
+
+    def table(self, table: Buffer | PitchedTable) -> Value:
+        return self._argument(table, POINTER)
 
     def pointer(self, storage: Buffer) -> Value:
         """Where element 0 of a storage is. In a band, that may lie before the rows that are held."""
@@ -94,12 +110,12 @@ class Kernel:
             pointer = self._argument(storage, POINTER)
         else:
             pointer = code.load(POINTER, code.offset(self._frame.load("tensors"), self.number(position), 8))
-            if location.offset:
+            if not same(location.offset, 0):
                 pointer = code.offset(pointer, self.number(location.offset * size))
         if copy_field := location.scope.frame_field:
             pointer = code.offset(pointer, self._frame.load(copy_field))
         for coordinate, step in (("image", location.image_step), ("band", location.band_step)):
-            if step:
+            if not same(step, 0):
                 distance = code.binary("mul", self._frame.load(coordinate), self.number(step * size))
                 pointer = code.offset(pointer, distance)
         return pointer
@@ -118,9 +134,9 @@ class Kernel:
 
     def _argument(self, argument: Argument, kind: Type) -> Value:
         self._arguments.append(argument)
-        return self.code.load_fixed(kind, self._table, 8 * (len(self._arguments) - 1))
+        return self.code.load_on_entry(kind, self._table, 8 * (len(self._arguments) - 1))
 
     def finish(self, name: str, total: int, rows_per_item: int = 1, first_row: int = 0) -> Task:
         module = self.context.module
         defined = module.define(f"{name}{len(module)}", self.code)
-        return Task(defined, tuple(self._arguments), range(total), total, rows_per_item, first_row)
+        return Task(defined, tuple(self._arguments), 0, total, total, rows_per_item, first_row)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+from litekiln.graph.extents import typical
 from litekiln.kernels.backend import Workload
 from litekiln.kernels.ir.primitives import Contract, Primitive, Scan, View
 
 
 def multiplies(primitive: Primitive) -> int:
     if isinstance(primitive, Contract):
-        return primitive.output.size * primitive.depth
+        return typical(primitive.output.size * primitive.depth)
     if isinstance(primitive, Scan):
-        return primitive.steps * sum(map(multiplies, primitive.body))
+        return typical(primitive.steps) * sum(map(multiplies, primitive.body))
     return 0
 
 
 def bytes_moved(primitive: Primitive) -> int:
     if isinstance(primitive, View):
         return 0
-    return sum(buffer.byte_count for buffer in primitive.reads + primitive.writes)
+    return sum(typical(buffer.byte_count) for buffer in primitive.reads + primitive.writes)
 
 
 def describe(primitive: Primitive) -> Workload:

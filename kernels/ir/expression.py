@@ -235,7 +235,7 @@ def load(buffer: Buffer, indices: Iterable[Expr | int]) -> Expr:
     """An element. An index out of range reads an arbitrary value, but never faults."""
     args, dtype = tuple(map(as_index, indices)), arithmetic_type(buffer.dtype)
     assert len(args) == buffer.rank, f"{len(args)} indices for {buffer}"
-    if buffer.size == 0:
+    if any(is_fixed(extent) and extent == 0 for extent in buffer.shape):
         return constant(0, dtype)
     args = tuple(
         as_index(0) if same(extent, 1) else arg for arg, extent in zip(args, buffer.shape, strict=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from litekiln.graph.extents import is_fixed, maximum, same
+from litekiln.graph.extents import at_most, is_fixed, maximum, same
 from litekiln.graph.tensor import Array, Shape
 from litekiln.kernels.ir.buffer import Buffer, row_major_strides
 from litekiln.kernels.ir.expression import (
@@ -13,6 +13,7 @@ from litekiln.kernels.ir.expression import (
     Operand,
     as_index,
     constant,
+    difference_range,
     linear_form,
     linear_sum,
     load,
@@ -33,6 +34,12 @@ def is_inside(indices: Indices, shape: Shape) -> Expr:
     for index, extent in zip(indices, shape, strict=True):
         inside = inside & (index >= 0) & (index < extent)
     return inside
+
+
+def is_below(index: Expr, extent: int, margin: int = 0) -> bool:
+    """Whether an index is known to lie from 0 up to `extent`, give or take `margin`."""
+    least, greatest = index.bounds if is_fixed(extent) else difference_range(index)
+    return at_most(-margin, least) and at_most(greatest, extent - 1 + margin)
 
 
 def where_test_changes(test: Expr) -> tuple[Expr, int] | None:

@@ -12,7 +12,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
-from litekiln.graph.extents import FreeSizes
+from litekiln.graph.extents import FreeSizes, same, same_shape
 from litekiln.graph.tensor import Array, DType, Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import Expr, axes, cast, constant, maximum, minimum
@@ -89,12 +89,12 @@ class Map(Producer):
 
     def transposition(self) -> list[int] | None:
         """If this only reorders a whole buffer, the permutation, leaving out axes of extent 1."""
-        if self.value.op is not Op.LOAD or self.value.detail.size != self.output.size:
+        if self.value.op is not Op.LOAD or not same(self.value.detail.size, self.output.size):
             return None
         read = [index for index in self.value.args if not index.is_constant]
         written = [index for index in axes(self.output.shape) if not index.is_constant]
-        extents = [extent for extent in self.value.detail.shape if extent != 1]
-        if set(read) != set(written) or [index.bounds[1] + 1 for index in read] != extents:
+        extents = [extent for extent in self.value.detail.shape if not same(extent, 1)]
+        if set(read) != set(written) or not same_shape([index.extent for index in read], extents):
             return None
         return [read.index(index) for index in written]
 

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 
+from litekiln.graph.extents import Extent, same, split_constant
 from litekiln.kernels.llvm.values import (
     I1,
     I32,
@@ -25,7 +26,7 @@ from litekiln.kernels.llvm.values import (
     poison,
 )
 
-Index = Value | int  # an i64, or a number known while compiling
+Index = Value | int  # an i64, a number known while compiling, or an Extent
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Function:
     result: Type
     parameter_types: Sequence[Type]
     declarations: set[str] = field(default_factory=set)
+    load_size: Callable[[int], Value] | None = None  # gives an Extent's value, anywhere in the function
 
     def __post_init__(self) -> None:
         self.parameters = [Value(kind, f"%p{number}") for number, kind in enumerate(self.parameter_types)]
@@ -71,10 +73,24 @@ class Function:
             value = self._known[instruction] = self._effect(kind, instruction)
         return value
 
+    def value(self, index: Index) -> Value:
+        """An index as an i64."""
+        if not isinstance(index, Extent):
+            return as_value(index)
+        assert self.load_size is not None
+        varying, number = split_constant(index)
+        size = self.load_size(varying)
+        return self.binary("add", size, number) if number else size
+
+    def _operand(self, number: Value | float, kind: Type) -> Value:
+        if isinstance(number, Extent):
+            return self.splat(self.resize(self.value(number), kind.scalar), kind.lanes)
+        return number if isinstance(number, Value) else literal(kind, number)
+
     # Arithmetic
 
     def binary(self, opcode: str, left: Value, right: Value | float) -> Value:
-        right = right if isinstance(right, Value) else literal(left.type, right)
+        right = self._operand(right, left.type)
         assert left.type is right.type, f"{opcode} mixes {left.type.text} and {right.type.text}"
         return self._pure(left.type, f"{opcode} {left.type.text} {left.text}, {right.text}")
 
@@ -82,7 +98,7 @@ class Function:
         return self._pure(value.type, f"fneg {value}")
 
     def compare(self, predicate: str, left: Value, right: Value | float) -> Value:
-        right = right if isinstance(right, Value) else literal(left.type, right)
+        right = self._operand(right, left.type)
         opcode = "fcmp" if left.type.is_float else "icmp"
         return self._pure(I1.vector(left.type.lanes), f"{opcode} {predicate} {left}, {right.text}")
 
@@ -124,36 +140,40 @@ class Function:
         """offset + the sum of index * factor"""
         known, total = 0, None
         for index, factor in (*terms, (offset, 1)):
-            if isinstance(index, int):
+            if not isinstance(index, Value):
                 known += index * factor
-            elif factor:
-                scaled = index if factor == 1 else self.binary("mul", index, factor)
+            elif isinstance(factor, Extent) or factor:
+                is_one = not isinstance(factor, Extent) and factor == 1
+                scaled = index if is_one else self.binary("mul", index, factor)
                 total = scaled if total is None else self.binary("add", total, scaled)
         if total is None:
             return known
-        return self.binary("add", total, known) if known else total
+        return self.binary("add", total, known) if isinstance(known, Extent) or known else total
 
     def minimum(self, left: Index, right: Index) -> Index:
         if isinstance(left, int) and isinstance(right, int):
             return min(left, right)
-        return self.generic("smin", as_value(left), as_value(right))
+        return self.generic("smin", self.value(left), self.value(right))
 
     def maximum(self, left: Index, right: Index) -> Index:
         if isinstance(left, int) and isinstance(right, int):
             return max(left, right)
-        return self.generic("smax", as_value(left), as_value(right))
+        return self.generic("smax", self.value(left), self.value(right))
 
     def ceil_divide(self, dividend: Index, divisor: int) -> Index:
         """For a dividend that is not negative."""
         raised = self.linear(divisor - 1, (dividend, 1))
-        return raised // divisor if isinstance(raised, int) else self.binary("udiv", raised, divisor)
+        return self.binary("udiv", raised, divisor) if isinstance(raised, Value) else raised // divisor
 
     def split(self, index: Index, size: int, count: int) -> tuple[Index, Index]:
         """divmod(index, size), for an index below size * count."""
-        if isinstance(index, int):
+        if not isinstance(index, Value):
             return divmod(index, size)
-        if size == 1 or count == 1:
-            return (index, 0) if size == 1 else (0, index)
+        if same(size, 1) or same(count, 1):
+            return (index, 0) if same(size, 1) else (0, index)
+        if isinstance(size, Extent):  # some processors divide 32 bits three times as fast as 64
+            quotient = self.resize(self.binary("udiv", self.resize(index, I32), size), I64, is_signed=False)
+            return quotient, self.binary("sub", index, self.binary("mul", quotient, size))
         return self.binary("udiv", index, size), self.binary("urem", index, size)
 
     # Vectors
@@ -202,6 +222,11 @@ class Function:
 
     def offset(self, pointer: Value, byte_count: Index, scale: int = 1) -> Value:
         """pointer + byte_count * scale; a vector of counts gives a vector of pointers."""
+        if isinstance(scale, Extent):
+            return self.offset(pointer, self.linear(0, (byte_count, scale)))
+        if isinstance(byte_count, Extent):  # neighbours then share a pointer, and differ by a displacement
+            varying, number = split_constant(byte_count * scale)
+            return self.offset(self.offset(pointer, self.value(varying)), number)
         if isinstance(byte_count, int):
             if not byte_count:
                 return pointer
@@ -219,6 +244,13 @@ class Function:
         return self._pure(
             kind, f"load {kind.text}, {self.offset(pointer, offset)}, align 1, !invariant.load !{{}}"
         )
+
+    def load_on_entry(self, kind: Type, parameter: Value, offset: int) -> Value:
+        """Like `load_fixed`, but at the start of the function, so that the result serves anywhere."""
+        address, value = Value(POINTER, self._name("%a")), Value(kind, self._name("%v"))
+        self._variables.append(f"{address.text} = getelementptr i8, {parameter}, i64 {offset}")
+        self._variables.append(f"{value.text} = load {kind.text}, {address}, align 1, !invariant.load !{{}}")
+        return value
 
     @contextmanager
     def rereading(self) -> Iterator[None]:
@@ -321,10 +353,11 @@ class Function:
         if isinstance(start, int) and isinstance(stop, int) and stop - start == 1:
             yield Loop(start, list(carried))
             return
+        start, stop = self.value(start), self.value(stop)
         head, before, after = self._name("loop"), self._block, self._name("after")
         self._lines.append(f"br label %{head}")
         self._begin(head)
-        first = [as_value(start), *carried]
+        first = [start, *carried]
         merged = [Value(value.type, self._name("%m")) for value in first]
         slot, state = len(self._lines), Loop(merged[0], merged[1:])
         self._lines.append("")
@@ -335,7 +368,7 @@ class Function:
             f"{name.text} = phi {name.type.text} [{old.text}, %{before}], [{new.text}, %{self._block}]"
             for name, old, new in zip(merged, first, [following, *state.carried], strict=True)
         )
-        self._branch(self.compare("ne", following, as_value(stop)), head, after)
+        self._branch(self.compare("ne", following, stop), head, after)
         self._begin(after)
 
     @contextmanager
@@ -343,7 +376,7 @@ class Function:
         """Like `loop`, for a range that may be empty."""
         with ExitStack() as stack:
             if not (isinstance(start, int) and isinstance(stop, int) and start < stop):
-                stack.enter_context(self.when(self.compare("slt", as_value(start), as_value(stop))))
+                stack.enter_context(self.when(self.compare("slt", self.value(start), self.value(stop))))
             yield stack.enter_context(self.loop(start, stop)).index
 
     @contextmanager
@@ -353,10 +386,10 @@ class Function:
             count = self.ceil_divide(self.linear(stop, (start, -1)), length)
         else:
             count = self.binary(
-                "udiv", as_value(self.linear(-1, (stop, 1), (start, -1), (length, 1))), length
+                "udiv", self.value(self.linear(-1, (stop, 1), (start, -1), (length, 1))), length
             )
         with self.loop(0, count) as loop:
-            first = self.linear(start, (self.binary("mul", as_value(loop.index), as_value(length)), 1))
+            first = self.linear(start, (self.binary("mul", as_value(loop.index), self.value(length)), 1))
             yield first, self.minimum(self.linear(first, (length, 1)), stop)
 
     def choose(

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 from dataclasses import replace
 
+from litekiln.graph.extents import same_shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import USES_CHECK, Expr, load
-from litekiln.kernels.ir.indexing import reshape_indices
+from litekiln.kernels.ir.indexing import is_below, reshape_indices
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.primitives import Primitive, Producer, View
 from litekiln.kernels.ir.traversal import rewrite, walk
@@ -46,7 +47,7 @@ def count_divisions(*indices: Expr) -> int:
 def see_through_views(primitives: list[Primitive], kept: set[Buffer]) -> list[Primitive]:
     """Read a view's source instead, wherever that takes no more divisions. It lets fusion cross reshapes."""
     sources: dict[Buffer, Buffer] = {}
-    same_shape: dict[Buffer, Buffer] = {}
+    alike: dict[Buffer, Buffer] = {}
 
     def from_source(part: Expr) -> Expr:
         source = sources[part.detail]
@@ -58,13 +59,13 @@ def see_through_views(primitives: list[Primitive], kept: set[Buffer]) -> list[Pr
     for primitive in primitives:
         if isinstance(primitive, View):
             source = sources[primitive.output] = sources.get(primitive.source, primitive.source)
-            if source.shape == primitive.output.shape:
-                same_shape[primitive.output] = source
+            if same_shape(source.shape, primitive.output.shape):
+                alike[primitive.output] = source
             primitive = replace(primitive, source=source)
-        result.append(redirect_loads(primitive.rebound(same_shape), sources, from_source))
+        result.append(redirect_loads(primitive.rebound(alike), sources, from_source))
     return result
 
 
 def _is_in_range(part: Expr) -> bool:
     pairs = zip(part.args, part.detail.shape, strict=True)
-    return all(index.bounds[0] >= 0 and index.bounds[1] < extent for index, extent in pairs)
+    return all(is_below(index, extent) for index, extent in pairs)

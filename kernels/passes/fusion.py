@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
+from litekiln.graph.extents import same, same_shape, typical
 from litekiln.graph.tensor import DType
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.ir.expression import USES_AXES, Expr, axes
+from litekiln.kernels.ir.expression import USES_AXES, USES_SIZE, Expr, axes
 from litekiln.kernels.ir.indexing import flatten, is_same_position, reshape_indices
 from litekiln.kernels.ir.operations import COMPARISONS, Op
 from litekiln.kernels.ir.primitives import Contract, Map, Primitive, Reduce, Scatter, View
@@ -29,7 +30,7 @@ def _size(primitive: Primitive) -> int:
 def is_in_step(read: Expr, reader: Map) -> bool:
     """Whether the reader takes each element at the position where it writes its own."""
     shape = reader.output.shape
-    if read.detail.size != reader.output.size:
+    if not same(read.detail.size, reader.output.size):
         return False
     return is_same_position(flatten(read.args, read.detail.shape), flatten(axes(shape), shape))
 
@@ -47,7 +48,10 @@ def _is_plain_read(producer: Map) -> bool:
 def _tests_indices(value: Expr) -> bool:
     """A pad or a concatenation, which is cheap only where its tests can split a loop."""
     return any(
-        part.op in COMPARISONS and part.uses and not part.uses & ~USES_AXES and not loads(part)
+        part.op in COMPARISONS
+        and part.uses & USES_AXES
+        and not part.uses & ~(USES_AXES | USES_SIZE)
+        and not loads(part)
         for part in walk(value)
     )
 
@@ -57,8 +61,12 @@ def _visits(reader: Primitive, read: Expr) -> int:
     if isinstance(reader, Reduce) and read in loads(reader.value):
         return reader.output.size * math.prod(reader.extents)
     if isinstance(reader, Scatter):
-        return max(reader.output.size, math.prod(reader.extents))
+        return max(reader.output.size, math.prod(reader.extents), key=typical)
     return reader.writes[0].size
+
+
+def _is_read_once(producer: Map, reader: Primitive, read: Expr) -> bool:
+    return typical(_visits(reader, read)) <= typical(producer.output.size)
 
 
 def _is_elementwise_fit(producer: Map, readers: list[Primitive]) -> bool:
@@ -85,7 +93,7 @@ def _is_any_fit(producer: Map, readers: list[Primitive]) -> bool:
             is_light
             and is_direct
             and not count_divisions(producer.value)
-            and _visits(reader, read) <= producer.output.size
+            and _is_read_once(producer, reader, read)
         )
     if producer.transposition() and any(part.detail.rank == 0 for part in loads(*read.args)):
         return False  # a loop reads this at its counter, and each round then reads one run of memory
@@ -93,7 +101,7 @@ def _is_any_fit(producer: Map, readers: list[Primitive]) -> bool:
         return False
     if len(loads(producer.value)) > 1 and not _follows_rows(read, reader):
         return False
-    return _visits(reader, read) <= producer.output.size or _selects_part(reader)
+    return _is_read_once(producer, reader, read) or _selects_part(reader)
 
 
 def _follows_rows(read: Expr, reader: Primitive) -> bool:
@@ -197,6 +205,6 @@ def _as_epilogue(producer: Contract | Reduce, reader: Map) -> list[Primitive]:
         return []
     moved = {part: indices[part.detail] for part in walk(reader.value) if part.op is Op.AXIS}
     epilogue = substitute(reader.value, moved | {reads[0]: producer.epilogue})
-    output = reader.output if shape == reader.output.shape else Buffer(shape, reader.output.dtype)
+    output = reader.output if same_shape(shape, reader.output.shape) else Buffer(shape, reader.output.dtype)
     fused = replace(producer, output=output, epilogue=epilogue, origin=_joined(producer, reader))
     return [fused] if output is reader.output else [fused, View(reader.output, output)]

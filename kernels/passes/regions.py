@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from litekiln.graph.extents import greatest, is_fixed, least, same
 from litekiln.kernels.ir.bounds import Bounds
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.ir.expression import Expr, axes, linear_form, linear_sum
+from litekiln.kernels.ir.expression import Expr, axes, difference_range, linear_form
 from litekiln.kernels.ir.indexing import flatten
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.primitives import Contract, Primitive, Producer
@@ -28,7 +29,8 @@ def reads_of(step: Primitive, buffer: Buffer) -> list[Expr]:
 
 def _distance(position: Expr, origin: Expr) -> Bounds:
     """Bounds on position - origin, once the terms that they share have cancelled."""
-    return linear_sum(*linear_form(position - origin)).bounds
+    low, high = difference_range(position, origin)
+    return least(low), greatest(high)
 
 
 def reads_own_part(step: Producer, buffer: Buffer, parts: int) -> bool:
@@ -38,7 +40,7 @@ def reads_own_part(step: Producer, buffer: Buffer, parts: int) -> bool:
     length = buffer.size // parts
     start = flatten(axes(leading), leading) * length
     distances = [_distance(flatten(read.args, buffer.shape), start) for read in reads_of(step, buffer)]
-    return all(least >= 0 and greatest < length for least, greatest in distances)
+    return all(low >= 0 and high < length for low, high in distances)
 
 
 def rows_needed(step: Primitive, image: Buffer) -> RowWindow | None:
@@ -48,7 +50,8 @@ def rows_needed(step: Primitive, image: Buffer) -> RowWindow | None:
         return None
     if isinstance(step, Contract) and image is step.input:
         window, first = step.window, -step.window.before[0]
-        windows.append(RowWindow(window.stride[0], first, first + (step.taps[0] - 1) * window.dilation[0]))
+        last = first + (step.taps[0] - 1) * window.dilation[0]
+        windows.append(RowWindow(window.stride[0], least(first), greatest(last)))
     known = [window for window in windows if window is not None]
     if len(known) < len(windows) or len({window.stride for window in known}) != 1:
         return None
@@ -59,12 +62,12 @@ def _rows_loaded(step: Primitive, read: Expr) -> RowWindow | None:
     _, y, _, channel = axes(step.writes[0].shape)
     _, row, column, _ = read.args
     stride = linear_form(row)[0].get(y, 0)
-    if stride < 1 or column.uses & channel.uses:
+    if not is_fixed(stride) or stride < 1 or column.uses & channel.uses:
         return None
     first, last = _distance(row, y * stride)
     # An index out of range is clamped to the nearest row, which the window must hold too.
     last_start = (step.writes[0].shape[1] - 1) * stride
-    return RowWindow(stride, min(first, read.detail.shape[1] - 1 - last_start), max(last, 0))
+    return RowWindow(stride, min(first, least(read.detail.shape[1] - 1 - last_start)), max(last, 0))
 
 
 def image_reads(step: Producer) -> tuple[set[Buffer], set[Buffer]] | None:
@@ -76,7 +79,7 @@ def image_reads(step: Producer) -> tuple[set[Buffer], set[Buffer]] | None:
     own, shared = set[Buffer](), set[Buffer]()
     if isinstance(step, Contract):
         own.add(step.input)
-        (own if step.weights.shape[0] > 1 else shared).add(step.weights)
+        (shared if same(step.weights.shape[0], 1) else own).add(step.weights)
     if image in step.expressions:
         return None
     for part in walk(*step.expressions):
@@ -85,6 +88,6 @@ def image_reads(step: Producer) -> tuple[set[Buffer], set[Buffer]] | None:
             return None
         if part.op is Op.LOAD:
             (own if is_own else shared).add(part.detail)
-    if any(buffer.is_constant or buffer.shape[0] != batch for buffer in own):
+    if any(buffer.is_constant or not same(buffer.shape[0], batch) for buffer in own):
         return None
     return own, shared

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from litekiln.graph.extents import same
 from litekiln.graph.tensor import Shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.primitives import Producer
@@ -43,4 +44,4 @@ class Concatenate(Producer):
 
 def is_contiguous(shape: Shape, axis: int) -> bool:
     """Whether a run along this axis is one run of a row-major buffer."""
-    return math.prod(shape[:axis]) == 1
+    return same(math.prod(shape[:axis]), 1)

@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 from functools import reduce
 
+from litekiln.graph.extents import at_most, is_fixed, same_shape
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import as_index, axes, linear_form
 from litekiln.kernels.ir.indexing import load_padded
@@ -35,11 +36,16 @@ def _without_padding(contract: Contract, pad: Map) -> Contract:
         return contract
     read, shape = pad.value.args[1], pad.output.shape
     source: Buffer = read.detail
-    if source.rank != 4 or source.shape[::3] != shape[::3] or source.dtype is not pad.output.dtype:
+    if (
+        source.rank != 4
+        or not same_shape(source.shape[::3], shape[::3])
+        or source.dtype is not pad.output.dtype
+    ):
         return contract
     batch, y, x, channel = axes(shape)
     top, left = (-linear_form(index)[1] for index in read.args[1:3])
-    is_whole = min(top, left, shape[1] - top - source.shape[1], shape[2] - left - source.shape[2]) >= 0
+    sides = top, left, shape[1] - top - source.shape[1], shape[2] - left - source.shape[2]
+    is_whole = all(at_most(0, side) for side in sides)
     if not is_whole or pad.value is not load_padded(
         source, (batch, y - top, x - left, channel), contract.input_zero
     ):
@@ -56,6 +62,8 @@ def unroll_small_reductions(primitives: list[Primitive], kept: set[Buffer]) -> l
 
 def _is_small(reduction: Reduce) -> bool:
     count = math.prod(reduction.extents)
+    if not is_fixed(count):
+        return False
     is_brief = count * len(walk(reduction.value)) <= LARGEST_UNROLLED_EXPRESSION
     return count <= 1 or (count <= LARGEST_UNROLLED_WINDOW and is_brief)
 

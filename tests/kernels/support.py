@@ -6,6 +6,8 @@ import platform
 
 import numpy as np
 
+from litekiln.graph.extents import is_fixed, maximum
+from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cache import Cache
 from litekiln.kernels.cpu.backend import CpuBackend
@@ -28,10 +30,10 @@ class Sketch(Builder):
         self.values = {}
         self._random = np.random.default_rng(0)
 
-    def array(self, shape, dtype):
+    def array(self, shape, dtype, random=None):
         """Floats are small whole numbers, so that sums in any order are exact."""
         low, high = (-4, 4) if dtype.is_float else dtype.limits
-        return self._random.integers(low, high, shape, endpoint=True).astype(dtype.numpy)
+        return (random or self._random).integers(low, high, shape, endpoint=True).astype(dtype.numpy)
 
     def given(self, array):
         buffer = Buffer(array.shape, DType.of(array))
@@ -39,7 +41,11 @@ class Sketch(Builder):
         return buffer
 
     def input(self, shape, dtype=DType.FLOAT32):
-        return self.given(self.array(shape, dtype))
+        """Its values draw on nothing that the weights do, so those are the same at every shape."""
+        if not is_fixed(*shape):
+            self.values[buffer := Buffer(shape, dtype)] = None
+            return buffer
+        return self.given(self.array(shape, dtype, np.random.default_rng(len(self.values) + 1)))
 
     def weights(self, shape, dtype=DType.FLOAT32):
         return Buffer.constant(self.array(shape, dtype))
@@ -50,10 +56,20 @@ class Sketch(Builder):
         return self.map(first.shape, first.dtype, lambda at: function(*(load(one, at) for one in sources)))
 
     def convolution(self, source, channels=None, size=1, border=0, stride=1):
-        """Depthwise without `channels`. Integers are scaled to fill their range."""
+        """Depthwise without `channels`. A border of None is TfLite's SAME. Integers fill their range."""
         batch, height, width, depth = source.shape
         weights = self.weights((channels or depth, size, size, depth if channels else 1), source.dtype)
-        sides = [(extent + 2 * border - size) // stride + 1 for extent in (height, width)]
+        if border is None:
+            sides = [ceil_divide(extent, stride) for extent in (height, width)]
+            spans = [(side - 1) * stride + size for side in sides]
+            before = tuple(
+                maximum(span - extent, 0) // 2 for span, extent in zip(spans, (height, width), strict=True)
+            )
+        else:
+            sides, before = (
+                [(extent + 2 * border - size) // stride + 1 for extent in (height, width)],
+                (border, border),
+            )
         shape = (batch, *sides, channels or depth)
 
         def epilogue(total, _):
@@ -62,7 +78,7 @@ class Sketch(Builder):
             multiplier = 0.007 / (weights.size / shape[3]) ** 0.5
             return requantize(total, Requantization.of(multiplier, limits=source.dtype.limits))
 
-        window = Window(stride=(stride, stride), before=(border, border))
+        window = Window(stride=(stride, stride), before=before)
         return self.contract(shape, source.dtype, source, weights, epilogue, window=window)
 
     def finish(self, outputs, updates=()):

@@ -12,7 +12,8 @@ from litekiln.kernels.cpu.targets.microkernels import Microkernel, Tile
 
 _MOST_PLANES = 12
 _MOST_PIXELS = 24
-_TYPICAL_WIDTH = 120  # pixels; nearly every tile divides it
+_MOST_FREE_PIXELS = 8
+TYPICAL_WIDTH = 120  # pixels; nearly every tile divides it
 # Finishing a tile, fitted to the timings of pointwise int8 layers on a Zen 5.
 _CYCLES_PER_SUM = 0.5
 _CYCLES_PER_STORE = 0.7
@@ -33,12 +34,13 @@ class RowOfTiles:
     pixel_bytes: int  # between the inputs of neighbouring outputs
     pixels_per_store: int = 1  # narrow pixels are packed together, whether they all exist or not
     pixels_per_vector: int = 1
+    is_free: bool = False  # the width arrives at run time, and may be small
 
 
 def choose_panel(microkernel: Microkernel, planes: int, unit_count: int) -> int:
     """How many planes of weights lie together: those of the best tile for a typical image."""
     size, lanes = microkernel.dot.inputs.size, microkernel.target.lanes
-    row = RowOfTiles(microkernel, planes, unit_count, _TYPICAL_WIDTH, lanes * size, 4 // size)
+    row = RowOfTiles(microkernel, planes, unit_count, TYPICAL_WIDTH, lanes * size, 4 // size)
     return choose_tile(row, panel=1).planes
 
 
@@ -53,7 +55,7 @@ def _fitting(row: RowOfTiles, plane_counts: Iterable[int]) -> list[Tile]:
     tiles = [
         Tile(pixels, planes)
         for planes in plane_counts
-        for pixels in range(1, min(row.width, _MOST_PIXELS) + 1)
+        for pixels in range(1, min(row.width, _MOST_FREE_PIXELS if row.is_free else _MOST_PIXELS) + 1)
     ]
     registers = row.microkernel.target.registers
     return [tile for tile in tiles if row.microkernel.registers(tile, row.pixel_bytes) <= registers]

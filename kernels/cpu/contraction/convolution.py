@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from litekiln.graph.extents import same, typical
 from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import Array
 from litekiln.kernels.cpu.contraction.epilogue import Epilogue
@@ -92,13 +93,13 @@ class Convolution:
     @property
     def has_small_weights(self) -> bool:
         """Whether the weights take less memory than the activations, and so are better kept in the cache."""
-        activations = self.contract.input.byte_count + self.contract.output.byte_count
-        return self.contract.weights.size * self.dot.weights.size < activations
+        activations = typical(self.contract.input.byte_count + self.contract.output.byte_count)
+        return typical(self.contract.weights.size) * self.dot.weights.size < activations
 
     @property
     def shares_pixels(self) -> bool:
         """Whether threads share out rows rather than channels. Each then keeps its own activations."""
-        has_many_pixels = self.batch * self.height * self.width >= _MANY_PIXELS
+        has_many_pixels = typical(self.batch * self.height * self.width) >= _MANY_PIXELS
         return self.is_banded or has_many_pixels or self.plane_count < 4
 
     @property
@@ -107,7 +108,7 @@ class Convolution:
 
     @property
     def has_batched_weights(self) -> bool:
-        return self.contract.weights.shape[0] > 1
+        return not same(self.contract.weights.shape[0], 1)
 
     def channels_in(self, planes: range) -> int:
         return min(self.channels - planes.start * self.lanes, len(planes) * self.lanes)

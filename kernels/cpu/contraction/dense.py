@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from litekiln.graph.integers import ceil_divide, pieces
-from litekiln.kernels.cpu.contraction.choose_tile import RowOfTiles, choose_tile
+from litekiln.graph.extents import is_fixed, same, typical
+from litekiln.graph.integers import ceil_divide
+from litekiln.kernels.cpu.contraction.choose_tile import TYPICAL_WIDTH, RowOfTiles, choose_tile
 from litekiln.kernels.cpu.contraction.convolution import Convolution, Corner, Finisher, Sum, TileKind
 from litekiln.kernels.cpu.contraction.thin_planes import gather_pixels
 from litekiln.kernels.cpu.contraction.tile_loop import RoundTable, TileLoop, plan_rounds
 from litekiln.kernels.cpu.contraction.weight_format import WeightFormat, choose_formats
 from litekiln.kernels.cpu.kernel import Kernel, Task
+from litekiln.kernels.cpu.loops.covering import cover
 from litekiln.kernels.cpu.loops.nest import Loop, Strides
 from litekiln.kernels.cpu.targets.microkernels import Tile
 from litekiln.kernels.ir.buffer import Buffer
@@ -93,12 +95,12 @@ def plan_dense(convolution: Convolution, weight_format: WeightFormat) -> DensePl
     kinds, start = convolution.tile_kinds(tiles, weight_format.unit_count >= _NEGLIGIBLE_EPILOGUE_UNITS)
     order = sorted(range(len(tiles)), key=kinds.__getitem__, reverse=True)
     rounds = plan_rounds(convolution, weight_format, tile, [tiles[number] for number in order])
-    rows = convolution.batch * height
+    rows = typical(convolution.batch * height)
     prefers_pixels = convolution.has_small_weights or len(tiles) == 1 or convolution.has_batched_weights
-    has_pixels_outside = prefers_pixels and (rows > 1 or width >= 2 * _SEGMENT_PIXELS)
+    has_pixels_outside = prefers_pixels and (rows > 1 or typical(width) >= 2 * _SEGMENT_PIXELS)
     if not (has_pixels_outside or convolution.shares_pixels):
         split = Split.CHANNELS
-    elif convolution.is_banded or rows >= min(_FEWEST_SHARED_ROWS, ceil_divide(width, tile.pixels)):
+    elif convolution.is_banded or rows >= min(_FEWEST_SHARED_ROWS, ceil_divide(typical(width), tile.pixels)):
         split = Split.ROWS
     else:
         split = Split.COLUMNS
@@ -115,19 +117,20 @@ def _row_of_tiles(convolution: Convolution, weight_format: WeightFormat, width: 
         weight_format.microkernel,
         weight_format.planes_per_group,
         weight_format.unit_count,
-        width,
+        width if is_fixed(width) else TYPICAL_WIDTH,
         convolution.pixel_bytes,
         pixels_per_store=4 // min(output.dtype.size, 4) if convolution.memory.is_blocked(output) else 1,
         pixels_per_vector=2 ** (max(fitting, 1).bit_length() - 1),
+        is_free=not is_fixed(width),
     )
 
 
 def _is_flat(convolution: Convolution) -> bool:
     """Whether each row of every operand follows straight on from the one before, so that they can be one."""
     source, stride = convolution.source, convolution.contract.window.stride
-    if convolution.is_banded or convolution.height == 1 or convolution.width == 1:
+    if convolution.is_banded or same(convolution.height, 1) or same(convolution.width, 1):
         return False
-    if source.row_pitch * stride[0] != convolution.width * source.block * stride[1]:
+    if not same(source.row_pitch * stride[0], convolution.width * source.block * stride[1]):
         return False
     address, value = convolution.roots(convolution.epilogue.likeliest_form)
     _, y, x, *_ = convolution.axes
@@ -147,7 +150,7 @@ class _DenseKernel:
         own, rows, columns = Span(kernel.begin, kernel.end), Span(0, self._rows), Span(0, plan.columns)
         if plan.split is Split.CHANNELS:
             self._compute(Region(rows, columns, own))
-            return replace(kernel.finish("dense", len(plan.kinds)), items=records)
+            return replace(kernel.finish("dense", len(plan.kinds)), begin=records.start, end=records.stop)
         every = Span(kernel.number(records.start), kernel.number(records.stop))
         if plan.split is Split.ROWS:
             self._compute(Region(own, columns, every))
@@ -162,7 +165,7 @@ class _DenseKernel:
                 self._columns(record.index, row.index, region.columns)
             return
         with code.loop(*region.rows) as row:
-            if self._plan.width <= _LONGEST_UNCUT_ROW:
+            if is_fixed(self._plan.width) and self._plan.width <= _LONGEST_UNCUT_ROW:
                 self._all_channels(region, row.index, region.columns)
                 return
             length = ceil_divide(_SEGMENT_PIXELS, self._plan.tile.pixels)
@@ -174,22 +177,16 @@ class _DenseKernel:
             self._columns(record.index, row, columns)
 
     def _columns(self, record: Index, row: Index, columns: Span) -> None:
-        """The whole tiles among these columns, and then the narrower last one if it is among them."""
-        code, first = self._code, 0
-        for pixels, count in pieces(self._plan.width, self._plan.tile.pixels):
-            start = code.maximum(columns.start, first) if first else columns.start
-            stop = code.minimum(columns.stop, first + count)
-            with code.each(start, stop) as column:
-                self._tile(record, row, first if count == 1 else column, pixels)
-            first += count
-
-    def _tile(self, record: Index, row: Index, column: Index, pixels: int) -> None:
         code, plan = self._code, self._plan
         image, y = code.split(row, plan.height, self._convolution.batch)
-        corner = Corner(image, y, code.linear(0, (column, plan.tile.pixels)), self._loop.first_plane(record))
-        visit = None
+        for x, pixels in cover(code, plan.width, plan.tile.pixels, ceil_divide(plan.tile.pixels, 2), columns):
+            self._tile(record, row, Corner(image, y, x, self._loop.first_plane(record)), pixels)
+
+    def _tile(self, record: Index, row: Index, corner: Corner, pixels: int) -> None:
+        code, plan, visit = self._code, self._plan, None
         if self._prefetches:
-            visit = code.linear(column, (row, plan.columns)), self._rows * plan.columns
+            column, _ = code.split(corner.x, plan.tile.pixels, plan.columns)
+            visit = code.linear(column, (row, plan.columns)), typical(self._rows * plan.columns)
         sums = self._loop.sums(record, corner, Tile(pixels, self._kind.planes), visit)
         self._finisher.finish(corner, self._in_memory_order(sums, pixels))
 
@@ -197,7 +194,7 @@ class _DenseKernel:
     def _prefetches(self) -> bool:
         plan, packed = self._plan, self._plan.rounds.packed
         is_large = packed is not None and packed.contents.nbytes > _PREFETCHED_BYTES
-        has_time = not plan.has_pixels_outside and self._rows * plan.columns > 1
+        has_time = not plan.has_pixels_outside and typical(self._rows * plan.columns) > 1
         return is_large and has_time and self._convolution.target.prefetches_weights
 
     def _in_memory_order(self, sums: list[Value], pixels: int) -> list[list[Sum]]:

@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from litekiln.graph.integers import pieces
+from litekiln.graph.extents import is_fixed
 from litekiln.graph.tensor import Array
 from litekiln.kernels import blobs
 from litekiln.kernels.cpu.contraction.convolution import Convolution, Corner, Finisher, Sum, TileKind
 from litekiln.kernels.cpu.contraction.packing import split_weights
 from litekiln.kernels.cpu.kernel import Kernel, Task
+from litekiln.kernels.cpu.loops.covering import cover
 from litekiln.kernels.cpu.targets.element_types import stored_type
 from litekiln.kernels.cpu.targets.instructions import dot_product, row_pointer, unit_type
 from litekiln.kernels.cpu.vectors.access import Place, load_lanes
@@ -101,7 +102,9 @@ class _DepthwiseKernel:
         """(rows, pixels)"""
         convolution = self._convolution
         dots = self._parts * convolution.contract.taps[0] * len(_cover(convolution, 0))
-        is_wide = dots <= _MOST_DOTS_OF_WIDE_TILE or convolution.width < 2 * _GROUP
+        is_wide = dots <= _MOST_DOTS_OF_WIDE_TILE or (
+            is_fixed(convolution.width) and convolution.width < 2 * _GROUP
+        )
         vectors = 2 * _GROUP if is_wide else _GROUP
         rows = self._plan.most_rows if self._plan.most_rows * vectors * dots <= _MOST_DOTS else 1
         return rows, vectors * self._each
@@ -115,7 +118,9 @@ class _DepthwiseKernel:
             self._compute((kernel.number(records.start), kernel.number(records.stop)), own)
             return kernel.finish("depthwise", tile_rows, self._rows)
         self._compute(own, (0, tile_rows))
-        return replace(kernel.finish("depthwise", convolution.plane_count), items=records)
+        return replace(
+            kernel.finish("depthwise", convolution.plane_count), begin=records.start, end=records.stop
+        )
 
     def _compute(self, records: tuple[Index, Index], tile_rows: tuple[Index, Index]) -> None:
         code = self._code
@@ -156,12 +161,11 @@ class _DepthwiseKernel:
             (plane, convolution.vector_pitch),
             (y, stride[0] * source.row_pitch),
         )
-        inputs, done = code.offset(self._input, code.linear(0, (row, size))), 0
-        for pixels, count in pieces(convolution.width, self._pixels):
-            with code.loop(0, count) as loop:
-                corner = Corner(batch, y, code.linear(done, (loop.index, pixels)), plane)
-                self._tile(code.offset(inputs, corner.x, convolution.pixel_bytes), weights, corner, pixels)
-            done += pixels * count
+        inputs = code.offset(self._input, code.linear(0, (row, size)))
+        for x, pixels in cover(code, convolution.width, self._pixels, _GROUP * self._each):
+            self._tile(
+                code.offset(inputs, x, convolution.pixel_bytes), weights, Corner(batch, y, x, plane), pixels
+            )
 
     def _tile(self, inputs: Value, weights: Value, corner: Corner, pixels: int) -> None:
         each = self._each

@@ -6,23 +6,25 @@ and layout, and skips the rounds whose integer weights are all zero.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 
+from litekiln.graph.extents import is_fixed
 from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import Array
 from litekiln.kernels.cpu.contraction.convolution import Convolution, Corner
 from litekiln.kernels.cpu.contraction.packing import Packed, pack
 from litekiln.kernels.cpu.contraction.units import TapOrder
 from litekiln.kernels.cpu.contraction.weight_format import WeightFormat
-from litekiln.kernels.cpu.kernel import Kernel
+from litekiln.kernels.cpu.kernel import Kernel, PitchedTable
 from litekiln.kernels.cpu.targets.element_types import stored_type
 from litekiln.kernels.cpu.targets.microkernels import Round, Tile
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.llvm.function import Index, as_value
+from litekiln.kernels.llvm.function import Index
 from litekiln.kernels.llvm.values import I32, I64, VOID, Value, literal
 
 # Skipping costs a further load in each round, which fewer idle rounds than this would not repay.
@@ -46,7 +48,7 @@ class RoundTable:
 
     weight_format: WeightFormat
     packed: Packed | None  # None if the weights are packed at run time
-    table: Buffer
+    table: Buffer | PitchedTable
     units: tuple[int, ...]  # the distances within a round, in bytes of input
     is_sparse: bool
 
@@ -71,22 +73,36 @@ def plan_rounds(
     is_sparse = sum(map(len, lives)) < (1 - _FEWEST_IDLE_ROUNDS) * len(tiles) * len(offsets[0]) / span
     lists = []
     for planes, live in zip(tiles, lives, strict=True):
-        inputs = offsets[(planes.start - weight_format.planes.start) // weight_format.planes_per_group][
-            ::span
-        ]
-        pairs = np.stack([inputs[live], live * weight_format.panel * microkernel.round_bytes(span)], axis=1)
-        lists.append(pairs if is_sparse else inputs)
-    units = tuple((offsets[0][:span] - offsets[0][0]).tolist())
-    return RoundTable(weight_format, packed, _table(weight_format, tiles, lists), units, is_sparse)
+        group = (planes.start - weight_format.planes.start) // weight_format.planes_per_group
+        inputs = offsets[group][::span]
+        weights = _plain_entries(live * weight_format.panel * microkernel.round_bytes(span))
+        lists.append(np.stack([inputs[live], weights], axis=1) if is_sparse else inputs[:, None])
+    source, size = convolution.source, convolution.element_bytes
+    pitches = [1, source.plane_pitch * size, source.row_pitch * size]
+    units = tuple(
+        sum(map(operator.mul, place, pitches)) for place in (offsets[0][:span] - offsets[0][0]).tolist()
+    )
+    template = _template(weight_format, tiles, lists)
+    table = (
+        Buffer.constant((template @ pitches).astype(np.int32))
+        if is_fixed(*pitches)
+        else PitchedTable(template, *pitches[1:])
+    )
+    return RoundTable(weight_format, packed, table, units, is_sparse)
 
 
 def _unit_offsets(
     convolution: Convolution, weight_format: WeightFormat, packed: Packed | None, group: int
 ) -> Array:
-    """Where the inputs of each stored unit are, in bytes."""
-    offsets = weight_format.groups[group].offsets(convolution.source) * convolution.element_bytes
-    rounds = np.resize(offsets, weight_format.unit_count).reshape(-1, weight_format.span)
-    return np.ravel(rounds if packed is None else rounds[packed.index.sources])
+    """[stored units, 3]: where the inputs of each are, in bytes, planes and rows."""
+    places = weight_format.groups[group].places(convolution.source.block) * [convolution.element_bytes, 1, 1]
+    rounds = np.resize(places, (weight_format.unit_count // weight_format.span, weight_format.span, 3))
+    return (rounds if packed is None else rounds[packed.index.sources]).reshape(-1, 3)
+
+
+def _plain_entries(numbers: Array) -> Array:
+    """Entries that count no planes and no rows."""
+    return np.outer(numbers, [1, 0, 0])
 
 
 def _live_rounds(weight_format: WeightFormat, packed: Packed | None, planes: range, span: int) -> Array:
@@ -97,7 +113,7 @@ def _live_rounds(weight_format: WeightFormat, packed: Packed | None, planes: ran
     return np.flatnonzero(is_live) if is_live.any() else np.arange(1)  # the loop runs at least once
 
 
-def _table(weight_format: WeightFormat, tiles: Sequence[range], lists: list[Array]) -> Buffer:
+def _template(weight_format: WeightFormat, tiles: Sequence[range], lists: list[Array]) -> Array:
     """Tiles share equal lists. The last record is there twice, so that each has one after it."""
     records = np.zeros((len(tiles) + 1, len(_Field)), np.int32)
     starts: dict[bytes, int] = {}
@@ -105,14 +121,15 @@ def _table(weight_format: WeightFormat, tiles: Sequence[range], lists: list[Arra
     for record, planes, rounds in zip(records, tiles, lists, strict=False):
         contents = rounds.astype(np.int32).tobytes()
         if contents not in starts:
-            starts[contents], end = end, end + rounds.size
+            starts[contents], end = end, end + rounds.size // 3
         record[_Field.FIRST_PLANE], record[_Field.ROUND_COUNT] = planes.start, len(rounds)
         record[_Field.FIRST_PANEL], record[_Field.ROUNDS] = (
             weight_format.panel_of(planes.start),
             starts[contents],
         )
     records[-1] = records[-2]
-    return Buffer.constant(np.frombuffer(records.tobytes() + b"".join(starts), np.int32))
+    entries = _plain_entries(records.ravel()).astype(np.int32).tobytes() + b"".join(starts)
+    return np.frombuffer(entries, np.int32).reshape(-1, 3)
 
 
 class TileLoop:
@@ -122,7 +139,7 @@ class TileLoop:
         self._convolution, self._code, self._rounds = convolution, kernel.code, rounds
         self._microkernel, contract = rounds.weight_format.microkernel, convolution.contract
         self._input = kernel.pointer(kernel.memory.storage(contract.input))
-        self._table, self._start = kernel.pointer(rounds.table), kernel.pointer(start)
+        self._table, self._start = kernel.table(rounds.table), kernel.pointer(start)
         if rounds.packed is None:
             self._weights = kernel.pointer(kernel.memory.storage(contract.weights))
         else:
@@ -210,5 +227,5 @@ class TileLoop:
         following = self._weights_at(code.linear(1, (record, 1)), 0)
         panels = ceil_divide(tile.planes, self._rounds.weight_format.panel)
         pace = min(_PREFETCHED_LINE, ceil_divide(panels * self._round_bytes, visits))
-        rounds_before = code.binary("mul", self._field(record, _Field.ROUND_COUNT), as_value(visit))
+        rounds_before = code.binary("mul", self._field(record, _Field.ROUND_COUNT), code.value(visit))
         return code.offset(following, rounds_before, pace), pace

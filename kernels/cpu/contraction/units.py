@@ -12,7 +12,6 @@ from functools import lru_cache
 import numpy as np
 
 from litekiln.graph.tensor import Array
-from litekiln.kernels.cpu.planning.layout import Planes
 from litekiln.kernels.ir.primitives import Contract, Pair
 
 
@@ -50,11 +49,10 @@ class Units:
     def __len__(self) -> int:
         return len(self.taps)
 
-    def offsets(self, layout: Planes) -> Array:
-        """In elements."""
-        plane, lane = np.divmod(self.channels, layout.block)
-        pixel = self.rows * layout.row_pitch + self.columns * layout.block
-        return np.asarray(plane * layout.plane_pitch + pixel + lane)
+    def places(self, block: int) -> Array:
+        """[units, 3]: how many elements, planes and rows on each starts, if a plane has `block` channels."""
+        plane, lane = np.divmod(self.channels, block)
+        return np.stack([self.columns * block + lane, plane, self.rows], axis=1)
 
     def pattern(self, span: int) -> tuple[int, ...] | None:
         """The spacing within every round of `span` units, if that is always the same."""

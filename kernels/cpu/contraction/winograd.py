@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from litekiln.graph.extents import current, typical
 from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import Array
 from litekiln.kernels.cpu.planning.operands import PackedContract
@@ -107,16 +108,18 @@ def choose_winograd(contract: Contract, target: Target) -> Winograd | None:
     if not is_plain or isinstance(contract, PackedContract) or not contract.accumulator.is_float:
         return None
     pixels_per_vector = max(target.lanes // channels, 1)
-    direct = _product_cycles(contract, target, 9, batch * height * width) / pixels_per_vector
+    direct = _product_cycles(contract, target, 9, typical(batch * height * width)) / pixels_per_vector
     costs: dict[Winograd | None, float] = {None: _WORTHWHILE_SHARE * direct}
     vectors = ceil_divide(contract.input.shape[3], target.lanes) + ceil_divide(channels, target.lanes)
     for method in _CANDIDATES:
-        patches, points = method.patch_count(contract), method.inputs**2
-        if min(height, width) >= method.outputs and patches >= _FEWEST_PATCHES:
+        patches, points = typical(method.patch_count(contract)), method.inputs**2
+        if min(current(height), current(width)) >= method.outputs and patches >= _FEWEST_PATCHES:
             transforms = _TRANSFORM_CYCLES * points * vectors * patches
             costs[method] = transforms + _product_cycles(contract, target, points, patches)
     best = min(costs, key=costs.__getitem__)
-    return best if best is None or _has_moderate_weights(contract) else None
+    # A free height or width leaves a guard here.
+    fits = best is not None and height >= best.outputs and width >= best.outputs
+    return best if fits and _has_moderate_weights(contract) else None
 
 
 def _product_cycles(contract: Contract, target: Target, points: int, columns: int) -> float:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from litekiln.graph.extents import is_fixed, same
 from litekiln.graph.integers import ceil_divide, pieces, round_up
 from litekiln.graph.tensor import Array
 from litekiln.kernels.cpu.contraction.convolution import Convolution, Corner, Finisher, Sum
@@ -25,7 +26,7 @@ from litekiln.kernels.cpu.kernel import Kernel, Task
 from litekiln.kernels.cpu.planning.layout import CACHE_LINE
 from litekiln.kernels.cpu.targets.instructions import multiply_add
 from litekiln.kernels.cpu.targets.microkernels import Microkernel, Round, Tile
-from litekiln.kernels.llvm.function import Index, as_value
+from litekiln.kernels.llvm.function import Index
 from litekiln.kernels.llvm.values import F32, Value, literal, zero
 
 _BLOCK_BYTES = 320 * 1024  # of transformed inputs and sums
@@ -85,6 +86,8 @@ def _choose_block(convolution: Convolution, method: Winograd, tile: Tile, patch_
         fitting = _BLOCK_BYTES // (points * (patch_bytes + tile.planes * vector_bytes))
         wanted = max(min(fitting, 2 * tile.pixels), tile.pixels)
     patches = method.patch_count(convolution.contract)
+    if not is_fixed(patches):
+        return round_up(wanted, tile.pixels)
     blocks = max(round(patches / wanted), 1)
     if blocks == 1 and not convolution.is_banded:
         return patches
@@ -149,7 +152,7 @@ class _WinogradKernel:
             first, stop = (code.linear(0, (row, across)) for row in (kernel.begin, kernel.end))
             blocks = code.ceil_divide(code.linear(stop, (first, -1)), self._plan.block)
             self._compute(first, stop, 0, code.linear(0, (blocks, tiles)))
-            return kernel.finish("winograd", patches // across, size)
+            return kernel.finish("winograd", ceil_divide(convolution.height, size), size)
         self._compute(0, patches, kernel.begin, kernel.end)
         return kernel.finish("winograd", ceil_divide(patches, self._plan.block) * tiles)
 
@@ -161,8 +164,8 @@ class _WinogradKernel:
             block, tile = code.split(pair.index, tiles, most_blocks)
             first = code.linear(first_patch, (block, self._plan.block))
             count = code.minimum(code.linear(stop_patch, (first, -1)), self._plan.block)
-            is_first = code.compare("eq", as_value(pair.index), as_value(begin))
-            with code.when(code.binary("or", code.compare("eq", as_value(tile), 0), is_first)):
+            is_first = code.compare("eq", code.value(pair.index), code.value(begin))
+            with code.when(code.binary("or", code.compare("eq", code.value(tile), 0), is_first)):
                 self._prepare_block(first, count)
             with code.loop(0, self._points) as point:
                 self._multiply(tile, point.index, count)
@@ -188,7 +191,7 @@ class _WinogradKernel:
         image, row = code.split(rest, down, convolution.batch)
         unmoved = tuple(code.linear(0, (index, size)) for index in (row, column))
         corner = tuple(
-            code.minimum(start, extent - size) if extent % size else start
+            start if same(extent % size, 0) else code.minimum(start, extent - size)
             for start, extent in zip(unmoved, extents, strict=True)
         )
         return _Patch(image, corner, unmoved)
@@ -238,11 +241,11 @@ class _WinogradKernel:
         weights = code.offset(
             self._weights, code.linear(point, (tile, self._points)), self._depth * unit_bytes
         )
-        is_only_block = plan.block == self._method.patch_count(self._convolution.contract)
+        is_only_block = same(plan.block, self._method.patch_count(self._convolution.contract))
         done = 0
         for patches, tiles in pieces(plan.block, plan.tile.pixels):
-            is_fixed = is_only_block and not self._convolution.is_banded
-            with code.loop(0, tiles if is_fixed else code.ceil_divide(count, patches)) as group:
+            is_known = is_only_block and not self._convolution.is_banded
+            with code.loop(0, tiles if is_known else code.ceil_divide(count, patches)) as group:
                 self._multiply_tile(weights, point, code.linear(done, (group.index, patches)), patches)
             done += patches * tiles
 
@@ -309,19 +312,48 @@ class _WinogradKernel:
         for finisher, predicate in zip(self._finishers, ("ne", "eq"), strict=False):
             with ExitStack() as stack:
                 if len(self._finishers) > 1:  # the second is for the last plane
-                    stack.enter_context(code.when(code.compare(predicate, as_value(plane), last_plane)))
+                    stack.enter_context(code.when(code.compare(predicate, code.value(plane), last_plane)))
                 self._finish(finisher, place, plane, pixels)
 
     def _finish(self, finisher: Finisher, patch: _Patch, plane: Index, pixels: list[Value]) -> None:
         """A patch that has moved back leaves what it overlaps to its neighbour, or threads would race."""
         code, size = self._code, self._method.outputs
         overlaps = [-extent % size for extent in (self._convolution.height, self._convolution.width)]
+        if not is_fixed(*overlaps):
+            self._finish_at_any_size(finisher, patch, plane, pixels)
+            return
         parts = [[part for part in (range(overlap), range(overlap, size)) if part] for overlap in overlaps]
         for down, across in itertools.product(*parts):
             with ExitStack() as stack:
                 for part, start, unmoved in zip((down, across), patch.corner, patch.unmoved, strict=True):
                     if part.stop < size:
-                        stack.enter_context(code.when(code.compare("eq", as_value(start), as_value(unmoved))))
+                        stack.enter_context(
+                            code.when(code.compare("eq", code.value(start), code.value(unmoved)))
+                        )
                 rows = [[Sum(pixels[y * size + x], y, x, 0) for x in across] for y in down]
                 y, x = patch.corner
                 finisher.finish(Corner(patch.image, y, x, plane), rows)
+
+    def _finish_at_any_size(
+        self, finisher: Finisher, patch: _Patch, plane: Index, pixels: list[Value]
+    ) -> None:
+        """The few patches that have moved are finished pixel by pixel."""
+        code, size, (y, x) = self._code, self._method.outputs, patch.corner
+        down, across = (
+            code.linear(own, (start, -1)) for own, start in zip(patch.unmoved, patch.corner, strict=True)
+        )
+        has_moved = code.compare("ne", code.value(code.linear(down, (across, 1))), 0)
+        with code.when(code.binary("xor", has_moved, True)):
+            rows = [[Sum(pixels[row * size + at], row, at, 0) for at in range(size)] for row in range(size)]
+            finisher.finish(Corner(patch.image, y, x, plane), rows)
+        with code.when(has_moved):
+            saved = code.stack(len(pixels) * self._vector_bytes)
+            for number, value in enumerate(pixels):
+                code.store(value, saved, number * self._vector_bytes)
+            with code.loop(down, size) as row, code.loop(across, size) as column:
+                place = code.linear(column.index, (row.index, size))
+                value = code.load(self._vector, code.offset(saved, place, self._vector_bytes))
+                corner = Corner(
+                    patch.image, code.linear(y, (row.index, 1)), code.linear(x, (column.index, 1)), plane
+                )
+                finisher.finish(corner, [[Sum(value, 0, 0, 0)]])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from litekiln.graph.extents import same, typical
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.kernel import Kernel
 from litekiln.kernels.cpu.loops.lanes import Positions
@@ -13,7 +14,7 @@ from litekiln.kernels.cpu.vectors.evaluator import Point, Position, Vectors
 from litekiln.kernels.cpu.vectors.stores import is_plain_copy
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import Expr
-from litekiln.kernels.llvm.function import Index, as_value
+from litekiln.kernels.llvm.function import Index
 from litekiln.kernels.llvm.values import I1, I8, VOID, Value, literal
 
 _LONG_COPY_BYTES = 2**18
@@ -23,9 +24,9 @@ _MOST_RUNS = 64  # in that many bytes
 def is_long_copy(value: Expr, dtype: DType, strides: Strides, loops: list[Loop]) -> bool:
     if not loops or not is_plain_copy(value, dtype) or not strides.are_regular(loops[-1].axis):
         return False
-    extent = min(math.prod(loop.extent for loop in loops), loops[-1].extent * _MOST_RUNS)
+    extent = min(typical(math.prod(loop.extent for loop in loops)), typical(loops[-1].extent) * _MOST_RUNS)
     is_bytes = not value.is_constant or repr(value.detail) in ("0", "0.0")
-    is_dense = all(terms.get(loops[-1].axis) == 1 for terms in strides.addresses)
+    is_dense = all(same(terms.get(loops[-1].axis, 0), 1) for terms in strides.addresses)
     return extent * dtype.size >= _LONG_COPY_BYTES and is_bytes and is_dense
 
 
@@ -49,5 +50,5 @@ def _copy(kernel: Kernel, storage: Buffer, box: Nest, positions: Positions, coun
 
     name = "llvm.memset.p0.i64" if value.is_constant else "llvm.memcpy.p0.p0.i64"
     source = literal(I8, 0) if value.is_constant else start(value.detail, value.args[0])
-    byte_count = as_value(code.linear(0, (count, size)))
+    byte_count = code.value(code.linear(0, (count, size)))
     code.call(name, VOID, start(storage, address), source, byte_count, literal(I1, False))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from litekiln.graph.integers import pieces
 from litekiln.kernels.cpu.kernel import Kernel, KernelContext, Task
+from litekiln.kernels.cpu.loops.covering import cover
 from litekiln.kernels.cpu.planning.schedule import Slide
 from litekiln.kernels.cpu.targets.element_types import stored_type
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.llvm.function import Index, as_value
+from litekiln.kernels.llvm.function import Index
 from litekiln.kernels.llvm.values import I1, VOID, Value, literal
 
 
@@ -22,19 +22,18 @@ def emit_halo(context: KernelContext, buffer: Buffer, is_banded: bool) -> Task:
     rows = halo.top + height + halo.bottom
 
     def fill(row: Value, start: int, stop: int) -> None:
-        for lanes, rounds in pieces(stop - start, context.target.vector_bytes // size):
-            with code.loop(0, rounds) as loop:
-                value = literal(stored_type(buffer.dtype).vector(lanes), halo.fill)
-                code.store(value, code.offset(row, loop.index, lanes * size), start * size)
-            start += lanes * rounds
+        lanes = context.target.vector_bytes // size
+        for first, length in cover(code, stop - start, lanes, min(lanes, layout.block)):
+            value = literal(stored_type(buffer.dtype).vector(length), halo.fill)
+            code.store(value, code.offset(row, first, size), start * size)
 
     def fill_row(plane: Index, item: Index) -> None:
         image, number = code.split(item, rows, batch)
-        y = as_value(code.linear(-halo.top, (number, 1)))
+        y = code.value(code.linear(-halo.top, (number, 1)))
         start = code.linear(layout.start, (image, layout.image_pitch), (plane, layout.plane_pitch))
         row = code.offset(storage, code.linear(start, (y, layout.row_pitch)), size)
         # A row's left halo is the gap after the row above it, which a band may not have.
-        with code.when(code.compare("eq", as_value(number), kernel.begin if is_banded else 0)):
+        with code.when(code.compare("eq", code.value(number), kernel.begin if is_banded else 0)):
             fill(row, -halo.left * layout.block, 0)
         with code.when(code.compare("uge", y, height)):
             fill(row, 0, pixels)
@@ -51,7 +50,7 @@ def emit_slide(context: KernelContext, slide: Slide) -> Task:
     code, size, left = kernel.code, slide.buffer.dtype.size, layout.halo.left * layout.block
     storage = kernel.pointer(context.memory.storage(slide.buffer))
     first = layout.start + slide.rows.start * layout.row_pitch - left
-    byte_count = as_value((len(slide.rows) * layout.row_pitch + left) * size)
+    byte_count = code.value((len(slide.rows) * layout.row_pitch + left) * size)
     with code.loop(0, layout.plane_count) as plane:
         start = code.linear(first, (plane.index, layout.plane_pitch))
         target, source = (

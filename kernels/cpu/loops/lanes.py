@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from litekiln.graph.extents import is_fixed
 from litekiln.graph.integers import ceil_divide
 from litekiln.kernels.cpu.loops.nest import Loop, Strides
 from litekiln.kernels.cpu.vectors.access import is_compact
@@ -35,10 +36,15 @@ class Lanes:
         while outer:
             stepping = outer.pop()
             width = math.prod(loop.extent for loop in inner)
-            whole = Lanes(outer, stepping, inner, min(lanes // width, stepping.extent))
+            if not is_fixed(leader.get(stepping.axis, 0)):
+                return Lanes(outer, stepping, inner, 1)
+            is_free = not is_fixed(stepping.extent)
+            whole = Lanes(
+                outer, stepping, inner, lanes // width if is_free else min(lanes // width, stepping.extent)
+            )
             if inner and not whole._is_cheap(strides, leader, lanes):
                 return Lanes(outer, stepping, inner, 1)
-            if width * stepping.extent > lanes or not outer:
+            if is_free or width * stepping.extent > lanes or not outer:
                 return whole
             inner = [stepping, *inner]
         return Lanes([], None, [], 1)
@@ -46,6 +52,8 @@ class Lanes:
     def _is_cheap(self, strides: Strides, leader: Terms, lanes: int) -> bool:
         assert self.stepping is not None
         patterns = self._patterns(self.pace)
+        if not all(map(strides.are_fixed, patterns)):
+            return False
 
         def distances(terms: Terms) -> tuple[int, ...]:
             return tuple(

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from litekiln.graph.extents import same, typical
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.kernel import Kernel, KernelContext, Task
+from litekiln.kernels.cpu.loops.borders import peel_borders
 from litekiln.kernels.cpu.loops.copies import copy_runs, is_long_copy
 from litekiln.kernels.cpu.loops.lanes import Lanes
-from litekiln.kernels.cpu.loops.nest import Loop, Nest, Strides, extent_of, remove_divisions, settle_tests
+from litekiln.kernels.cpu.loops.nest import Loop, Nest, Strides, remove_divisions, settle_tests
 from litekiln.kernels.cpu.loops.region import ROW_AXIS, Region
 from litekiln.kernels.cpu.loops.transposes import Transposition
 from litekiln.kernels.cpu.vectors.evaluator import Vectors
@@ -38,6 +40,7 @@ def boxes_for(
         *(memory.flattened(strength_reduce(value, context.target)) for value in values),
     ]
     boxes = settle_tests(replace(Nest.over(roots, indices, folded), untiled=ROW_AXIS if is_banded else None))
+    boxes = [part for box in boxes for part in peel_borders(box)]
     if memory.is_blocked(output):
         boxes = [_with_spare_lanes(context, box, output) for box in boxes]
     return [
@@ -52,11 +55,11 @@ def _with_spare_lanes(context: KernelContext, box: Nest, output: Buffer) -> Nest
     """Fill the last plane's vectors, which takes less code and lets loops merge."""
     channel, channels = box.axis_at(_CHANNEL_AXIS), output.shape[_CHANNEL_AXIS]
     spare = -channels % context.target.lanes
-    if channel is None or not spare or box.span(_CHANNEL_AXIS).stop < channels:
+    if channel is None or not spare or sum(box.span(_CHANNEL_AXIS)) < channels:
         return box
     if any(root.uses & USES_CHECK for root in box.roots):
         return box
-    wider = box.resized(channel, 0, extent_of(channel) + spare)
+    wider = box.resized(channel, 0, channel.extent + spare)
     return wider if context.memory.tolerates_spare_lanes(*wider.roots[1:]) else box
 
 
@@ -68,30 +71,47 @@ def unroll_for(store: Store, *roots: Expr) -> int:
 
 
 def emit_map(context: KernelContext, step: Map, is_banded: bool) -> list[Task]:
-    storage = context.memory.storage(step.output)
-    return [
-        _map_box(context, storage, box) for box in boxes_for(context, step.output, [step.value], is_banded)
-    ]
+    storage, tasks = context.memory.storage(step.output), []
+    for box in boxes_for(context, step.output, [step.value], is_banded):
+        kernel = _MapKernel(context, storage, box)
+        if kernel.transposition is None:
+            tasks.append(kernel.emit())
+            continue
+        fits = kernel.transposition.fits
+        tasks.append(kernel.emit_transposition(fits))
+        if not same(fits, 1):
+            tasks.append(_MapKernel(context, storage, box).emit(1 - fits))
+    return tasks
 
 
-def _map_box(context: KernelContext, storage: Buffer, box: Nest) -> Task:
-    kernel, (address, value) = Kernel(context), box.roots
-    kernel.pointer(storage)
-    kernel.prepare_for(box.roots)
-    region, strides = Region(kernel, box), Strides(address, [value])
-    loops = strides.merged(region.axes)
-    if is_long_copy(value, storage.dtype, strides, loops):
-        copy_runs(region, storage, box, loops)
-        return region.finish("copy")
-    vectors = Vectors(kernel, _lane_count(context, storage.dtype, value, strides, loops))
-    store = Store(vectors, storage, address, value)
-    if transposition := Transposition.find(value, loops, strides, vectors.lanes):
-        transposition.emit(region, vectors, store)
-        return region.finish("transpose")
-    lanes = Lanes.plan(loops, strides, strides.addresses[0], vectors.lanes)
-    for points in region.groups(lanes, unroll_for(store, value)):
-        store.emit(points)
-    return region.finish("map")
+class _MapKernel:
+    def __init__(self, context: KernelContext, storage: Buffer, box: Nest) -> None:
+        kernel, (address, value) = Kernel(context), box.roots
+        kernel.pointer(storage)
+        kernel.prepare_for(box.roots)
+        self._storage, self._box, self._value = storage, box, value
+        self._region, self._strides = Region(kernel, box), Strides(address, [value])
+        self._loops = self._strides.merged(self._region.axes)
+        self._vectors = Vectors(
+            kernel, _lane_count(context, storage.dtype, value, self._strides, self._loops)
+        )
+        self._store = Store(self._vectors, storage, address, value)
+        self.transposition = Transposition.find(value, self._loops, self._strides, self._vectors.lanes)
+
+    def emit_transposition(self, condition: int) -> Task:
+        assert self.transposition is not None
+        self.transposition.emit(self._region, self._vectors, self._store)
+        return self._region.finish("transpose", condition)
+
+    def emit(self, condition: int = 1) -> Task:
+        region, strides, loops = self._region, self._strides, self._loops
+        if is_long_copy(self._value, self._storage.dtype, strides, loops):
+            copy_runs(region, self._storage, self._box, loops)
+            return region.finish("copy", condition)
+        lanes = Lanes.plan(loops, strides, strides.addresses[0], self._vectors.lanes)
+        for points in region.groups(lanes, unroll_for(self._store, self._value)):
+            self._store.emit(points)
+        return region.finish("map", condition)
 
 
 def _lane_count(
@@ -101,8 +121,11 @@ def _lane_count(
     lanes = context.target.lanes
     if not loops or not is_plain_copy(value, dtype) or not strides.are_regular(loops[-1].axis):
         return lanes
-    if any(terms.get(loops[-1].axis, 0) not in (0, 1) for terms in strides.addresses):
+    if not strides.are_fixed(loops[-1].axis) or any(
+        terms.get(loops[-1].axis, 0) not in (0, 1) for terms in strides.addresses
+    ):
         return lanes
     return max(
-        lanes, min(context.target.vector_bytes // dtype.size, 1 << (loops[-1].extent - 1).bit_length())
+        lanes,
+        min(context.target.vector_bytes // dtype.size, 1 << (typical(loops[-1].extent) - 1).bit_length()),
     )

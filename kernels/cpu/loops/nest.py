@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from litekiln.graph.extents import exact_quotient, is_fixed, same, typical
 from litekiln.kernels.ir.expression import INT32, Expr, axis, linear_form
 from litekiln.kernels.ir.indexing import where_test_changes
 from litekiln.kernels.ir.operations import COMPARISONS, Op
@@ -12,13 +13,9 @@ from litekiln.kernels.ir.traversal import loads, substitute, walk
 
 # A last axis this short is not cut: a vector holds it whole, with each lane at a known place.
 LONGEST_UNCUT_AXIS = 4
-_TESTS = (Op.LESS, Op.LESS_EQUAL, Op.MAXIMUM, Op.MINIMUM, Op.ABSOLUTE)
+TESTS = (Op.LESS, Op.LESS_EQUAL, Op.MAXIMUM, Op.MINIMUM, Op.ABSOLUTE)
 _MOST_AXES = 40
 _MOST_NODES = 2500  # in all the boxes together, which bounds compile time
-
-
-def extent_of(index: Expr) -> int:
-    return index.bounds[1] + 1
 
 
 @dataclass(frozen=True)
@@ -50,10 +47,10 @@ class Nest:
         """None if its extent is 1."""
         return next((index for index in self.outer if index.detail == position), None)
 
-    def span(self, position: int) -> range:
-        """The box's share of an axis of the output that has not been tiled."""
+    def span(self, position: int) -> tuple[int, int]:
+        """Where the box starts along an axis of the output that has not been tiled, and its extent there."""
         start, index = self.starts.get(position, 0), self.axis_at(position)
-        return range(start, start + (1 if index is None else extent_of(index)))
+        return start, 1 if index is None else index.extent
 
     def resized(self, old: Expr, start: int, stop: int) -> Nest:
         new = axis(old.detail, stop - start)
@@ -61,18 +58,18 @@ class Nest:
         return replace(self.reindexed(old, new + start, [new]), starts=starts)
 
     def cut(self, index: Expr, at: int) -> list[Nest]:
-        return [self.resized(index, 0, at), self.resized(index, at, extent_of(index))]
+        return [self.resized(index, 0, at), self.resized(index, at, index.extent)]
 
     def tiled(self, index: Expr, size: int) -> Nest:
         unused = max(self.untiled or 0, *(other.detail for other in self.outer + self.folded)) + 1
-        major, minor = axis(index.detail, extent_of(index) // size), axis(unused, size)
+        major, minor = axis(index.detail, index.extent // size), axis(unused, size)
         return self.reindexed(index, major * size + minor, [major, minor])
 
     def by_stride(self) -> Nest:
         """The outer axes in the order of the output's memory."""
         strides = linear_form(self.roots[0])[0]
         return replace(
-            self, outer=tuple(sorted(self.outer, key=lambda index: -abs(strides.get(index, 2**40))))
+            self, outer=tuple(sorted(self.outer, key=lambda index: -abs(typical(strides.get(index, 2**40)))))
         )
 
 
@@ -97,11 +94,9 @@ def settle_tests(nest: Nest) -> list[Nest]:
 
 def _find_cut(nest: Nest) -> tuple[Expr, int] | None:
     cuttable = set(nest.outer)
-    if len(nest.outer) > 1 and extent_of(nest.outer[-1]) <= LONGEST_UNCUT_AXIS:
+    if len(nest.outer) > 1 and typical(nest.outer[-1].extent) <= LONGEST_UNCUT_AXIS:
         cuttable.remove(nest.outer[-1])
-    tests = [
-        part for part in reversed(walk(*nest.roots)) if part.op in _TESTS and part.args[0].dtype is INT32
-    ]
+    tests = [part for part in reversed(walk(*nest.roots)) if part.op in TESTS and part.args[0].dtype is INT32]
     # A pad's comparisons settle the clamps of its load too, which on their own would cut one element off.
     for part in sorted(tests, key=lambda test: test.op not in COMPARISONS):
         change = where_test_changes(part)
@@ -132,7 +127,12 @@ def _split_division(nest: Nest, roots: Sequence[Expr]) -> list[Nest]:
         if part.op in (Op.FLOOR_DIVIDE, Op.MODULO):
             divisor, (terms, offset) = part.args[1].detail, linear_form(part.args[0])
             index = next(iter(terms), part)
-            if len(terms) == 1 and index.op is Op.AXIS and terms[index] == 1 and index.detail != nest.untiled:
+            if (
+                len(terms) == 1
+                and index.op is Op.AXIS
+                and same(terms[index], 1)
+                and index.detail != nest.untiled
+            ):
                 parts = _split_axis(nest, index, divisor, offset % divisor)
                 if parts:
                     return parts
@@ -140,7 +140,10 @@ def _split_division(nest: Nest, roots: Sequence[Expr]) -> list[Nest]:
 
 
 def _split_axis(nest: Nest, index: Expr, divisor: int, phase: int) -> list[Nest]:
-    extent = extent_of(index)
+    extent = index.extent
+    if not is_fixed(extent, divisor, phase):
+        is_whole = exact_quotient(extent, divisor) is not None and not same(extent, divisor)
+        return [nest.tiled(index, divisor)] if is_whole and same(phase, 0) else []
     if extent > divisor and extent % divisor == 0:
         return [nest.tiled(index, divisor)]
     if index in nest.folded:
@@ -170,17 +173,23 @@ class Strides:
     def can_merge(self, outer: Expr, inner: Loop) -> bool:
         if outer in self._used_otherwise or inner.axis in self._used_otherwise:
             return False
-        return all(terms.get(outer, 0) == terms.get(inner.axis, 0) * inner.extent for terms in self.addresses)
+        return all(
+            same(terms.get(outer, 0), terms.get(inner.axis, 0) * inner.extent) for terms in self.addresses
+        )
 
     def merged(self, indices: Sequence[Expr]) -> list[Loop]:
         """As few loops as cover these axes, outermost first."""
         result: list[Loop] = []
         for index in reversed(indices):
             if result and self.can_merge(index, result[-1]):
-                result[-1] = Loop(result[-1].axis, result[-1].extent * extent_of(index))
+                result[-1] = Loop(result[-1].axis, result[-1].extent * index.extent)
             else:
-                result.append(Loop(index, extent_of(index)))
+                result.append(Loop(index, index.extent))
         return result[::-1]
+
+    def are_fixed(self, index: Expr) -> bool:
+        """Whether the distance between neighbours along this axis is known while compiling."""
+        return is_fixed(*(terms.get(index, 0) for terms in self.addresses))
 
     def are_regular(self, index: Expr) -> bool:
         """Whether every address is linear in this axis."""

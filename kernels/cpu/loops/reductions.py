@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 
+from litekiln.graph.extents import is_fixed, same, typical
 from litekiln.kernels.cpu.kernel import Kernel, KernelContext, Task
 from litekiln.kernels.cpu.loops.lanes import Lanes, Positions, nested_loops
 from litekiln.kernels.cpu.loops.maps import boxes_for, unroll_for
@@ -48,25 +49,35 @@ class _Reduction:
     def emit(self) -> Task:
         leader = self._leading_address()
         outer = self._strides.merged(self._region.axes)
-        folded = sorted(self._box.folded, key=lambda index: -abs(leader.get(index, 0)))
+        folded = sorted(self._box.folded, key=lambda index: -abs(typical(leader.get(index, 0))))
         loops = self._strides.merged(self._box.folded if self._step.is_ordered else folded)
         lanes = self._vectors.lanes
         if not self._runs_along_folded_axes(leader, outer, loops):
             self._fold_across(outer, loops)
             return self._region.finish("reduce")
         row = Lanes.plan(loops, Strides(None, [self._element]), leader, lanes)
-        size = row.vector_count * len(walk(self._element))
-        if outer and outer[-1].extent >= lanes and not row.outer and size <= _LARGEST_SHORT_ROW:
+        if self._are_rows_short(outer, row):
             self._fold_short_rows(outer, row)
         else:
             with self._region.over(outer) as positions:
                 self._fold_along(row, positions)
         return self._region.finish("reduce")
 
+    def _are_rows_short(self, outer: list[Loop], row: Lanes) -> bool:
+        if (
+            not outer
+            or row.outer
+            or not is_fixed(row.extent, self._strides.addresses[0].get(outer[-1].axis, 0))
+        ):
+            return False
+        size = row.vector_count * len(walk(self._element))
+        return typical(outer[-1].extent) >= self._vectors.lanes and size <= _LARGEST_SHORT_ROW
+
     def _runs_along_folded_axes(self, leader: Terms, outer: list[Loop], folded: list[Loop]) -> bool:
         if self._step.is_ordered or not folded:
             return False
-        return not outer or (abs(leader.get(folded[-1].axis, 0)) == 1 and leader.get(outer[-1].axis) != 1)
+        is_contiguous = same(abs(leader.get(folded[-1].axis, 0)), 1)
+        return not outer or (is_contiguous and not same(leader.get(outer[-1].axis, 0), 1))
 
     def _fold_across(self, outer: list[Loop], loops: list[Loop]) -> None:
         lanes = Lanes.plan(outer, self._strides, self._strides.addresses[0], self._vectors.lanes)
@@ -98,7 +109,7 @@ class _Reduction:
     def _leading_address(self) -> Terms:
         """The address of the load from the largest buffer, whose order in memory the loops follow."""
         reads = loads(self._element)
-        return linear_form(max(reads, key=lambda read: read.detail.size).args[0])[0] if reads else {}
+        return linear_form(max(reads, key=lambda read: typical(read.detail.size)).args[0])[0] if reads else {}
 
     def _identity(self) -> Value:
         return self._vectors.vector(self._step.fold.identity(self._element.dtype), Point({}, 1))
@@ -123,15 +134,17 @@ class _Reduction:
         return Point(point.positions, point.count, totals)
 
     def _fold_along(self, lanes: Lanes, positions: Positions) -> None:
-        code, unroll = self._code, self._unroll if lanes.vector_count >= 8 else 1
+        code, unroll = self._code, self._unroll if typical(lanes.vector_count) >= 8 else 1
         rounds, totals = unroll * lanes.pace, [self._identity()] * unroll
-        whole, rest = divmod(lanes.extent, rounds)
         with nested_loops(code, lanes.outer, positions, totals) as inner:
-            if whole:
-                with code.loop(0, whole, totals) as loop:
-                    points = lanes.points(inner, code.linear(0, (loop.index, rounds)), rounds)
-                    totals[:] = loop.carried = list(map(self._accumulate_live_lanes, loop.carried, points))
-            for number, point in enumerate(lanes.points(inner, whole * rounds, rest)):
+            done = 0
+            # What a free extent leaves over is folded by single vectors, and then by single rounds.
+            for length in [rounds] if is_fixed(lanes.extent) else dict.fromkeys([rounds, lanes.pace, 1]):
+                count = (lanes.extent - done) // length
+                totals[:] = self._fold_groups(lanes, inner, totals, done, count, length)
+                done += count * length
+            rest = lanes.extent - done if is_fixed(lanes.extent) else 0
+            for number, point in enumerate(lanes.points(inner, done, rest)):
                 totals[number] = self._accumulate_live_lanes(totals[number], point)
         while len(totals) > 1:
             totals = [*totals[2:], self._combine(totals[0], totals[1])]
@@ -142,3 +155,19 @@ class _Reduction:
                 value, code.shuffle(value, [lane ^ width for lane in range(self._vectors.lanes)])
             )
         self._store.emit_scalar(self._with_total(Point(positions, 1), code.extract(value, 0)))
+
+    def _fold_groups(
+        self, lanes: Lanes, positions: Positions, totals: list[Value], start: int, count: int, length: int
+    ) -> list[Value]:
+        """The totals after `count` groups of `length` rounds each, which may be none."""
+        code = self._code
+
+        def folded() -> list[Value]:
+            with code.loop(0, count, totals) as loop:
+                points = lanes.points(positions, code.linear(start, (loop.index, length)), length)
+                loop.carried[: len(points)] = map(self._accumulate_live_lanes, list(loop.carried), points)
+            return loop.carried
+
+        if is_fixed(count):
+            return folded() if count else list(totals)
+        return code.choose(code.compare("sgt", code.value(count), 0), folded, lambda: list(totals))

@@ -7,12 +7,16 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
+from litekiln.graph.extents import minimum, typical
+from litekiln.graph.integers import ceil_divide
 from litekiln.kernels.cpu.kernel import Kernel, Task
+from litekiln.kernels.cpu.loops.covering import cover
 from litekiln.kernels.cpu.loops.lanes import Lanes, Positions, nested_loops
 from litekiln.kernels.cpu.loops.nest import Loop, Nest
 from litekiln.kernels.cpu.vectors.evaluator import Point, Position
-from litekiln.kernels.llvm.function import Index, as_value
+from litekiln.kernels.llvm.function import Index
 
 ROW_AXIS = 1
 _ENOUGH_ITEMS = 32  # for the threads to share
@@ -31,10 +35,12 @@ class Region:
         self.axes = [index for index in box.outer if index is not self._row_axis]
         self._item_count = 1
 
-    def finish(self, name: str) -> Task:
-        if self._rows is None:
-            return self.kernel.finish(name, self._item_count)
-        return self.kernel.finish(name, len(self._rows), first_row=self._rows.start)
+    def finish(self, name: str, condition: int = 1) -> Task:
+        """The task has no items at sizes where its box is empty, or where `condition` is 0 rather than 1."""
+        first_row, total = (0, self._item_count) if self._rows is None else self._rows
+        task = self.kernel.finish(name, total, first_row=first_row)
+        has_elements = math.prod(minimum(index.extent, 1) for index in self.axes)
+        return replace(task, end=total * has_elements * condition)
 
     @contextmanager
     def _over_rows(self) -> Iterator[Positions]:
@@ -49,10 +55,10 @@ class Region:
             yield {}
             return
         with self.code.loop(self.kernel.begin, self.kernel.end) as item:
-            positions, rest = {}, as_value(item.index)
+            positions, rest = {}, item.index
             for loop in reversed(loops[1:]):
-                positions[loop.axis] = Position(self.code.binary("urem", rest, loop.extent))
-                rest = self.code.binary("udiv", rest, loop.extent)
+                rest, own = self.code.split(rest, loop.extent, self._item_count)
+                positions[loop.axis] = Position(own)
             yield {**positions, loops[0].axis: Position(rest)}
 
     @contextmanager
@@ -79,33 +85,20 @@ class Region:
     def groups(self, lanes: Lanes, unroll: int) -> Iterator[list[Point]]:
         """The groups of `unroll` vectors, each yielded inside the loops that reach it."""
         rounds = unroll * lanes.pace
-        whole, outer_items = (
-            lanes.extent // rounds,
-            math.prod(loop.extent for loop in _shared_loops(lanes.outer)),
-        )
-        if outer_items < min(_ENOUGH_ITEMS // 2, whole):
-            with self.part_of(whole, lanes.outer) as (positions, start, stop):
-                yield from self._along(lanes, rounds, positions, start, stop)
-        else:
-            with self.over(lanes.outer) as positions:
-                yield from self._along(lanes, rounds, positions, 0, whole)
-
-    def _along(
-        self, lanes: Lanes, rounds: int, positions: Positions, start: Index, stop: Index
-    ) -> Iterator[list[Point]]:
-        """Some whole groups of the stepping loop. Whoever has the last of them does what is left over too."""
-        code, (whole, rest) = self.code, divmod(lanes.extent, rounds)
-        if whole:
-            with code.loop(start, stop) as loop:
-                yield lanes.points(positions, code.linear(0, (loop.index, rounds)), rounds)
-        if rest:
-            with ExitStack() as stack:
-                if not isinstance(stop, int):
-                    stack.enter_context(code.when(code.compare("eq", stop, whole)))
-                yield lanes.points(positions, whole * rounds, rest)
+        count = ceil_divide(lanes.extent, rounds)
+        outer_items = typical(math.prod(loop.extent for loop in _shared_loops(lanes.outer)))
+        with ExitStack() as stack:
+            groups = None
+            if outer_items < min(_ENOUGH_ITEMS // 2, typical(count)):
+                positions, first, stop = stack.enter_context(self.part_of(count, lanes.outer))
+                groups = first, stop
+            else:
+                positions = stack.enter_context(self.over(lanes.outer))
+            for start, length in cover(self.code, lanes.extent, rounds, lanes.pace, groups):
+                yield lanes.points(positions, start, length)
 
 
 def _shared_loops(loops: Sequence[Loop]) -> Sequence[Loop]:
     """The fewest outer loops that have enough rounds between them."""
-    sizes = itertools.accumulate((loop.extent for loop in loops), operator.mul)
+    sizes = itertools.accumulate((typical(loop.extent) for loop in loops), operator.mul)
     return loops[: next((count for count, size in enumerate(sizes, 1) if size >= _ENOUGH_ITEMS), len(loops))]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 
+from litekiln.graph.extents import same
 from litekiln.kernels.cpu.kernel import Kernel, KernelContext, Task
+from litekiln.kernels.cpu.loops.covering import cover
 from litekiln.kernels.cpu.loops.lanes import Lanes, Positions, nested_loops
 from litekiln.kernels.cpu.loops.nest import Loop, Nest, Strides
 from litekiln.kernels.cpu.vectors.evaluator import Point, Vectors
@@ -55,13 +57,11 @@ def _guarded(step: Scatter) -> tuple[Expr, Expr, Expr]:
 
 
 def _is_run(loop: Loop, strides: Strides, is_inside: Expr) -> bool:
-    is_contiguous = strides.addresses[0].get(loop.axis) == 1 and strides.are_regular(loop.axis)
+    is_contiguous = same(strides.addresses[0].get(loop.axis, 0), 1) and strides.are_regular(loop.axis)
     return is_contiguous and not is_inside.uses & loop.axis.uses
 
 
 def _store_run(kernel: Kernel, store: Store, lanes: Lanes, positions: Positions) -> None:
-    whole, rest = divmod(lanes.extent, lanes.pace)
-    if whole:
-        with kernel.code.loop(0, whole) as loop:
-            store.emit(lanes.points(positions, kernel.code.linear(0, (loop.index, lanes.pace)), lanes.pace))
-    store.emit(lanes.points(positions, whole * lanes.pace, rest))
+    """Its tail goes element by element, since adding one twice would do harm."""
+    for start, length in cover(kernel.code, lanes.extent, lanes.pace, tail_size=1):
+        store.emit(lanes.points(positions, start, length))

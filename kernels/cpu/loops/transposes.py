@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from litekiln.graph.extents import is_fixed, maximum, minimum, same, typical
 from litekiln.graph.integers import ceil_divide
 from litekiln.kernels.cpu.loops.nest import Loop, Strides
 from litekiln.kernels.cpu.loops.region import Region
@@ -28,26 +29,45 @@ class Transposition:
     outer: list[Loop]
     across: Loop
     along: Loop
+    rows: int  # in a block
 
     @staticmethod
     def find(value: Expr, loops: list[Loop], strides: Strides, lanes: int) -> Transposition | None:
-        if len(loops) < 2 or 2 * loops[-1].extent < lanes or len(walk(value)) > _LARGEST_EXPRESSION:
+        if len(loops) < 2 or 2 * typical(loops[-1].extent) < lanes or len(walk(value)) > _LARGEST_EXPRESSION:
             return None
         across = loops[-1]
+        rows = min(lanes, across.extent) if is_fixed(across.extent) else lanes
+        if not is_fixed(strides.addresses[0].get(across.axis, 0)):
+            return None
         for read in loads(value):
             terms, size = linear_form(read.args[0])[0], read.detail.dtype.size
-            pattern = tuple(terms.get(across.axis, 0) * lane for lane in range(min(lanes, across.extent)))
-            along = next((loop for loop in loops[:-1] if terms.get(loop.axis) == 1), None)
-            if along is None or size > 4 or along.extent * size < _PIECE_BYTES or is_compact(pattern, lanes):
+            pattern = tuple(typical(terms.get(across.axis, 0)) * lane for lane in range(rows))
+            along = next((loop for loop in loops[:-1] if same(terms.get(loop.axis, 0), 1)), None)
+            if along is None or size > 4 or typical(along.extent) * size < _PIECE_BYTES:
                 continue
-            if strides.are_regular(along.axis) and strides.are_regular(across.axis):
-                return Transposition(read, [loop for loop in loops[:-1] if loop is not along], across, along)
+            if (
+                not is_compact(pattern, lanes)
+                and strides.are_regular(along.axis)
+                and strides.are_regular(across.axis)
+            ):
+                outer = [loop for loop in loops[:-1] if loop is not along]
+                return Transposition(read, outer, across, along, rows)
         return None
+
+    @property
+    def columns(self) -> int:
+        """In a block."""
+        return _PIECE_BYTES // int(self.read.detail.dtype.size)
+
+    @property
+    def fits(self) -> int:
+        """1 at the sizes that hold a whole block, and 0 at others."""
+        room = minimum(self.across.extent - self.rows, self.along.extent - self.columns)
+        return maximum(minimum(room + 1, 1), 0)
 
     def emit(self, region: Region, vectors: Vectors, store: Store) -> None:
         """A last block moves back to stay inside, and writes some elements again."""
-        code, rows = region.code, min(vectors.lanes, self.across.extent)
-        columns = _PIECE_BYTES // self.read.detail.dtype.size
+        code, rows, columns = region.code, self.rows, self.columns
         # Narrow outputs take several vectors to fill a cache line, so those come first.
         is_along_inner = self.read.detail.dtype.size == 4
         blocks = [
@@ -70,8 +90,10 @@ class Transposition:
     def _load(self, vectors: Vectors, first: Point) -> list[Value]:
         """The stored elements of each column."""
         code, dtype, lanes = vectors.code, self.read.detail.dtype, vectors.lanes
-        place, _ = vectors.locate(self.read.detail, self.read.args[0], first)
-        distances = place.pattern + place.pattern[-1:] * (lanes - len(place.pattern))
+        corner = {**first.positions, self.across.axis: first.position(self.across.axis)._replace(pattern=())}
+        place, _ = vectors.locate(self.read.detail, self.read.args[0], Point(corner, 1))
+        pitch = linear_form(self.read.args[0])[0][self.across.axis]
+        distances = [pitch * min(lane, self.rows - 1) for lane in range(lanes)]
         pieces = [
             code.load_fixed(I32.vector(4), place.pointer, (place.offset + distance) * dtype.size)
             for distance in distances
@@ -88,7 +110,7 @@ class Transposition:
 
 def _block_start(code: Function, number: Index, size: int, extent: int) -> Index:
     start = code.linear(0, (number, size))
-    return code.minimum(start, extent - size) if extent % size else start
+    return start if same(extent % size, 0) else code.minimum(start, extent - size)
 
 
 def _transpose_fours(code: Function, rows: list[Value]) -> list[Value]:

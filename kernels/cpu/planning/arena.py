@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 
+from litekiln.graph.extents import is_fixed, typical
 from litekiln.graph.integers import round_up
 from litekiln.kernels.blobs import SLACK_BYTES
 from litekiln.kernels.cpu.planning.layout import CACHE_LINE
@@ -20,6 +22,7 @@ from litekiln.kernels.cpu.planning.schedule import (
 )
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.passes.plan import Lifetime, place_in_arena
+from litekiln.kernels.size_code import Size, SizeCode
 
 STATUS_OFFSET = 0  # in the slack before the first buffer, which nothing else writes
 
@@ -28,27 +31,46 @@ STATUS_OFFSET = 0  # in the slack before the first buffer, which nothing else wr
 class Arena:
     """Offsets are those of the first thread's copies. Each further thread's are `thread_bytes` on."""
 
-    offsets: dict[Buffer, int]  # of each owner
-    scratch_offset: int
-    shared_bytes: int
-    thread_bytes: int
+    offsets: dict[Buffer, Size]  # of each owner
+    scratch_offset: Size
+    shared_bytes: Size
+    thread_bytes: Size
 
 
-def plan_arena(root: Allocate, memory: Memory, scratch_bytes: int) -> Arena:
-    offsets: dict[Buffer, int] = {}
-    ends: dict[Scope, int] = {}
-    end = SLACK_BYTES
+def plan_arena(root: Allocate, memory: Memory, scratch_bytes: int, code: SizeCode) -> Arena:
+    """`code` gains the arithmetic that must wait for the free sizes."""
+    offsets: dict[Buffer, Size] = {}
+    ends: dict[Scope, Size] = {}
+    end: Size = SLACK_BYTES
     for scope in Scope:  # loops of one scope run one after another, so they all start at the same place
         start = end
         for node in nodes_in(root):
             if isinstance(node, Allocate) and node.scope is scope:
-                sizes = {owner: memory.byte_count(owner) for owner in node.buffers}
-                own, size = place_in_arena(sizes, lifetimes(node, memory))
-                offsets |= {owner: start + offset for owner, offset in own.items()}
-                end = max(end, start + size)
+                own, stop = _place(node, memory, start, code)
+                offsets, end = offsets | own, code.maximum(end, stop)
         ends[scope] = end
     shared_bytes = ends[Scope.PROGRAM]
-    return Arena(offsets, end, shared_bytes, end + round_up(scratch_bytes, CACHE_LINE) - shared_bytes)
+    thread_bytes = code.subtract(code.add(end, round_up(scratch_bytes, CACHE_LINE)), shared_bytes)
+    return Arena(offsets, end, shared_bytes, thread_bytes)
+
+
+def _place(node: Allocate, memory: Memory, start: Size, code: SizeCode) -> tuple[dict[Buffer, Size], Size]:
+    """Each buffer's offset, and where they all end.
+
+    With free sizes, buffers keep the order that suits the typical sizes. Each starts where those end that
+    lie just below it at some time in its life.
+    """
+    sizes, spans = {owner: memory.byte_count(owner) for owner in node.buffers}, lifetimes(node, memory)
+    usual, usual_end = place_in_arena({owner: typical(size) for owner, size in sizes.items()}, spans)
+    if is_fixed(*sizes.values()):
+        return {owner: code.add(start, offset) for owner, offset in usual.items()}, code.add(start, usual_end)
+    offsets: dict[Buffer, Size] = {}
+    tops: dict[int, Size] = {}  # of what has been placed so far, at each step
+    for owner in sorted(usual, key=usual.__getitem__):
+        life = range(spans[owner][0], spans[owner][1] + 1)
+        offsets[owner] = reduce(code.maximum, dict.fromkeys(tops.get(step, start) for step in life))
+        tops |= dict.fromkeys(life, code.add(offsets[owner], sizes[owner]))
+    return offsets, reduce(code.maximum, dict.fromkeys(tops.values()))
 
 
 def lifetimes(allocation: Allocate, memory: Memory) -> dict[Buffer, Lifetime]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from litekiln.graph.extents import greatest, same, typical
 from litekiln.graph.integers import ceil_divide, round_up
 from litekiln.kernels.cpu.planning.cycles import activation_bytes, bytes_read, cycles, weight_bytes
 from litekiln.kernels.cpu.planning.layout import Planes
@@ -43,8 +44,12 @@ class _Stage(NamedTuple):
         return self.run.step.writes[0]
 
     @property
+    def height(self) -> int:
+        return max(typical(self.output.shape[1]), 1)
+
+    @property
     def row_bytes(self) -> int:
-        return self.output.byte_count // self.output.shape[1]
+        return typical(self.output.byte_count) // self.height
 
     @property
     def kept_rows(self) -> int:
@@ -121,7 +126,9 @@ class _ChainFinder:
         if (reader, image) not in self._windows:
             window = rows_needed(reader.step, image)
             if window is not None and reader.method.winograd:  # its last patches move back
-                overlap = -reader.step.writes[0].shape[1] % reader.method.rows
+                overlap = min(
+                    greatest(-reader.step.writes[0].shape[1] % reader.method.rows), reader.method.rows - 1
+                )
                 window = window._replace(first=window.first - overlap)
             self._windows[reader, image] = window
         return self._windows[reader, image]
@@ -130,7 +137,7 @@ class _ChainFinder:
         item_rows = math.lcm(
             *(stage.run.method.rows // math.gcd(stage.run.method.rows, stage.pace.rate) for stage in stages)
         )
-        items = ceil_divide(stages[-1].output.shape[1], item_rows)
+        items = ceil_divide(stages[-1].height, item_rows)
         bands = [band for band in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if band * _FEWEST_BANDS <= items]
         chains = [Chain(positions, stages, item_rows, band) for band in bands]
         if chains:
@@ -150,7 +157,7 @@ class _ChainFinder:
     def _cost(self, chain: Chain) -> float:
         """The cycles that the chain spends on moving data, on calls, and on warming up."""
         caches, rows, inner = self._target.caches, chain.band * chain.item_rows, chain.stages[:-1]
-        bands = chain.stages[-1].output.shape[1] / rows
+        bands = chain.stages[-1].height / rows
         weights = sum(weight_bytes(stage.run.step, self._target) for stage in chain.stages)
         outer = _outer_bytes(chain.stages)
         held = sum((rows * stage.pace.rate + stage.kept_rows) * stage.row_bytes for stage in inner)
@@ -158,8 +165,7 @@ class _ChainFinder:
         slid = bands * sum(stage.kept_rows * stage.row_bytes for stage in inner)
         passed = sum(activation_bytes(stage.run.step) for stage in chain.stages) - outer
         warm_up = sum(
-            self._work(stage.run) / stage.output.shape[1] * max(stage.pace.lead - stage.pace.lag, 0)
-            for stage in inner
+            self._work(stage.run) / stage.height * max(stage.pace.lead - stage.pace.lag, 0) for stage in inner
         )
         return (
             _traffic(outer, caches)
@@ -171,7 +177,7 @@ class _ChainFinder:
 
 
 def _is_one_image(buffer: Buffer) -> bool:
-    return buffer.rank == 4 and buffer.shape[0] == 1 and buffer.shape[1] > 1
+    return buffer.rank == 4 and same(buffer.shape[0], 1) and typical(buffer.shape[1]) > 1
 
 
 def _pace_for(reader: Pace, window: RowWindow) -> tuple[Pace, int]:
@@ -190,7 +196,7 @@ def _outer_bytes(stages: list[_Stage]) -> int:
         for buffer in stage.run.step.reads
         if not buffer.is_constant and buffer not in own
     }
-    return sum(reads.values()) + stages[-1].output.byte_count
+    return sum(reads.values()) + typical(stages[-1].output.byte_count)
 
 
 def _cycles_per_byte(working_set: float, caches: Caches) -> float:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from litekiln.graph.extents import exact_quotient, is_fixed, same, typical
 from litekiln.kernels.cpu.planning.layout import Halo, Planes
-from litekiln.kernels.cpu.planning.operands import halo_for
+from litekiln.kernels.cpu.planning.operands import halo_for, is_free_product
 from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import Expr, axes, linear_form
@@ -32,12 +33,15 @@ class Wishes:
             if isinstance(step, Contract):
                 self.halos[step.input] = halo_for(step).joined(self.halos[step.input])
                 self._rows.add(step.weights)
-                if step.output.shape[1] * step.output.shape[2] > 1:
+                if is_free_product(step):
+                    self._rows.update((step.input, step.output))
+                elif typical(step.output.shape[1] * step.output.shape[2]) > 1:
                     self.planes.update((step.input, step.output))
             self._rows.update(_awkward_in_planes(step, target.lanes))
 
     def allows_planes(self, buffer: Buffer) -> bool:
-        return buffer.rank == 4 and buffer not in self._rows and not self._target.is_thin(buffer.shape[3])
+        is_image = buffer.rank == 4 and is_fixed(buffer.shape[3])
+        return is_image and buffer not in self._rows and not self._target.is_thin(buffer.shape[3])
 
 
 def choose_layouts(plan: Plan, target: Target) -> dict[Buffer, Planes]:
@@ -65,16 +69,20 @@ def _awkward_in_planes(step: Primitive, lanes: int) -> list[Buffer]:
     along = set(axes(step.output.shape)[-1:])
     if isinstance(step, Reduce):
         folded = axes(step.extents, first=step.output.rank)
-        along.update(index for index in folded if (index.bounds[1] + 1) % lanes == 0)
+        along.update(index for index in folded if not index.is_constant and _is_multiple(index.extent, lanes))
     return [
         part.detail for part in loads(*step.expressions) if part.args and not _runs_along(part, along, lanes)
     ]
 
 
+def _is_multiple(value: int, divisor: int) -> bool:
+    return exact_quotient(value, divisor) is not None
+
+
 def _runs_along(part: Expr, along: set[Expr], lanes: int) -> bool:
     terms, offset = linear_form(part.args[-1])
-    stepping = [term for term, factor in terms.items() if factor % lanes]
-    if len(stepping) != 1 or stepping[0] not in along or terms[stepping[0]] != 1:
+    stepping = [term for term, factor in terms.items() if not _is_multiple(factor, lanes)]
+    if len(stepping) != 1 or stepping[0] not in along or not same(terms[stepping[0]], 1):
         return False
-    is_aligned = offset % min(lanes, _WIDEST_CHANNEL_ALIGNMENT) == 0
+    is_aligned = _is_multiple(offset, min(lanes, _WIDEST_CHANNEL_ALIGNMENT))
     return is_aligned and not any(index.uses & stepping[0].uses for index in part.args[:-1])

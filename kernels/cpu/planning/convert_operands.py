@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from litekiln.graph.extents import is_fixed
 from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.planning.operands import PackedContract, dot_for, halo_for, has_fixed_weights
@@ -57,6 +58,10 @@ class _Converter:
 
 def _reads_no_further(contract: Contract, target: Target) -> bool:
     """Whether its tile stays inside its input. Past the caller's tensors there may be no memory."""
+    if not is_fixed(contract.input.shape[3], contract.output.shape[3]):
+        return (
+            contract.accumulator.is_float and not contract.input.is_constant
+        )  # it reads one float at a time
     is_pointwise = contract.taps == (1, 1) and contract.groups == 1 and not halo_for(contract)
     has_thin_plane = target.is_thin(contract.output.shape[3] % target.lanes)
     is_whole = contract.input.shape[3] % 4 == 0 and not has_thin_plane

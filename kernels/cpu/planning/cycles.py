@@ -1,9 +1,10 @@
-"""Rough costs, by which the scheduler compares its choices."""
+"""Rough costs, by which the scheduler compares its choices. Free sizes count at their typical values."""
 
 from __future__ import annotations
 
 import math
 
+from litekiln.graph.extents import typical
 from litekiln.kernels.cpu.planning.operands import dot_for
 from litekiln.kernels.cpu.targets.microkernels import DOTS_PER_CYCLE
 from litekiln.kernels.cpu.targets.target import Target
@@ -20,8 +21,8 @@ _CYCLES_PER_NODE = 1 / 8
 def visits(step: Primitive) -> int:
     """How many times the step evaluates its expressions."""
     if isinstance(step, Scatter):
-        return math.prod(step.extents)
-    return step.writes[0].size * (math.prod(step.extents) if isinstance(step, Reduce) else 1)
+        return typical(math.prod(step.extents))
+    return typical(step.writes[0].size * (math.prod(step.extents) if isinstance(step, Reduce) else 1))
 
 
 def cycles(step: Primitive, target: Target) -> float:
@@ -30,19 +31,22 @@ def cycles(step: Primitive, target: Target) -> float:
     total = visits(step) / target.lanes * per_vector
     if isinstance(step, Contract):
         products_per_cycle = DOTS_PER_CYCLE * target.lanes * dot_for(step, target).depth
-        total += multiplies(step) / products_per_cycle + step.weights.byte_count / target.vector_bytes
+        total += (
+            multiplies(step) / products_per_cycle + typical(step.weights.byte_count) / target.vector_bytes
+        )
     return total
 
 
 def bytes_read(step: Primitive, buffer: Buffer) -> int:
-    elements = buffer.size if buffer in step.whole_reads else min(buffer.size, visits(step))
+    size = typical(buffer.size)
+    elements = size if buffer in step.whole_reads else min(size, visits(step))
     return elements * buffer.dtype.size
 
 
 def activation_bytes(step: Primitive) -> int:
     """What the step writes, and what it reads but for constants."""
     read = sum(bytes_read(step, buffer) for buffer in step.reads if not buffer.is_constant)
-    return read + step.writes[0].byte_count
+    return read + typical(step.writes[0].byte_count)
 
 
 def weight_bytes(step: Primitive, target: Target) -> int:

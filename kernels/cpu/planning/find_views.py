@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from litekiln.graph.extents import at_most, is_fixed, same, same_shape
 from litekiln.kernels.cpu.planning.choose_layouts import Wishes
 from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.ir.buffer import Buffer
@@ -74,15 +75,20 @@ class _ViewFinder:
             return []
         source, home = read.detail, self._home(read.detail)
         cut = [
-            position for position in range(output.rank) if source.shape[position] != output.shape[position]
+            position
+            for position in range(output.rank)
+            if not same(source.shape[position], output.shape[position])
         ]
         starts = [linear_form(index - own) for index, own in zip(read.args, axes(output.shape), strict=True)]
         if len(cut) != 1 or home not in self._makers or output in self._kept:
             return []
         (along,), start = cut, starts[cut[0]][1]
-        if any(terms or (offset and position != along) for position, (terms, offset) in enumerate(starts)):
+        if any(
+            terms or (position != along and not same(offset, 0))
+            for position, (terms, offset) in enumerate(starts)
+        ):
             return []
-        is_inside = 0 <= start <= source.shape[along] - output.shape[along]
+        is_inside = at_most(0, start) and at_most(start + output.shape[along], source.shape[along])
         if not (is_inside and self._join(source, [output], along, [start])):
             return []
         self._placed.add(output)
@@ -117,21 +123,25 @@ class _ViewFinder:
         source, home = read.detail, self._home(read.detail)
         is_movable = home in self._makers and home not in self._kept and home not in self._placed
         return (
-            source if is_movable and source.shape == piece.output.shape and is_in_step(read, piece) else None
+            source
+            if is_movable and same_shape(source.shape, piece.output.shape) and is_in_step(read, piece)
+            else None
         )
 
     def _would_fuse(self, piece: Map) -> bool:
         return any(
             isinstance(self._makers.get(buffer), Contract | Reduce)
             and self._reader_counts[buffer] == 1
-            and buffer.size == piece.output.size
+            and same(buffer.size, piece.output.size)
             for buffer in piece.reads
         )
 
     def _join(self, whole: Buffer, parts: Sequence[Buffer], along: int, starts: Sequence[int]) -> bool:
         """Put them in one family, if one layout can suit them and all that they share memory with."""
         is_in_planes = not is_contiguous(whole.shape, along)
-        if is_in_planes and (along != 3 or any(start % self._lanes for start in starts)):
+        if is_in_planes and (
+            along != 3 or not is_fixed(*starts) or any(start % self._lanes for start in starts)
+        ):
             return False
         homes = [self._home(buffer) for buffer in (whole, *parts)]
         families = {self._families.get(home) or _Family([home], is_in_planes) for home in homes}
@@ -182,4 +192,7 @@ def _piece(step: Map, along: int, start: int, stop: int) -> Map:
 
 def _reshapes(piece: Map) -> bool:
     output = piece.output
-    return any(buffer.size == output.size and buffer.shape != output.shape for buffer in piece.reads)
+    return any(
+        same(buffer.size, output.size) and not same_shape(buffer.shape, output.shape)
+        for buffer in piece.reads
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from litekiln.graph.extents import is_fixed, same, same_shape, typical
 from litekiln.kernels.cpu.planning.cycles import activation_bytes, cycles, weight_bytes
 from litekiln.kernels.cpu.planning.layout import Planes
 from litekiln.kernels.cpu.planning.memory import Location, Memory, Scope
@@ -16,6 +17,7 @@ from litekiln.kernels.ir.traversal import loads, substitute
 from litekiln.kernels.passes.regions import image_reads
 
 _FEWEST_CYCLES_PER_CALL = 2000  # small images go in groups, so that calling a kernel costs little
+_FREE_BATCH = 32  # a batch that arrives at run time is taken to be at least this
 _FEWEST_PIXELS = 32  # fewer do not hide the loading of weights, even from the second level
 
 
@@ -31,17 +33,24 @@ def find_image_loops(steps: Sequence[Producer], memory: Memory, target: Target) 
     start = 0
     while start < len(steps):
         stop = start + _separable_length(steps[start:], memory, target)
-        large = [at for at in range(start, stop) if activation_bytes(steps[at]) > target.caches.near_bytes]
+        large = [at for at in range(start, stop) if _is_large(steps[at], target)]
         if len(large) > 1:
             yield range(large[0], large[-1] + 1)
         start = max(stop, start + 1)
 
 
+def _is_large(step: Producer, target: Target) -> bool:
+    batch = step.output.shape[0]
+    growth = 1 if is_fixed(batch) else max(_FREE_BATCH / typical(batch), 1)
+    return activation_bytes(step) * growth > target.caches.near_bytes
+
+
 def _separable_length(steps: Sequence[Producer], memory: Memory, target: Target) -> int:
     """How many of the steps, from the first, can take one image all the way through."""
     batch, written = steps[0].output.shape[:1], set[Buffer]()
+    has_images = bool(batch) and not same(batch[0], 1)
     for position, step in enumerate(steps):
-        reads = image_reads(step) if step.output.shape[:1] == batch and batch > (1,) else None
+        reads = image_reads(step) if has_images and same_shape(step.output.shape[:1], batch) else None
         if reads is None or _needs_whole_batch(step, target):
             return position
         own, shared = reads
@@ -55,7 +64,7 @@ def _separable_length(steps: Sequence[Producer], memory: Memory, target: Target)
 
 def _needs_whole_batch(step: Producer, target: Target) -> bool:
     """Whether reading its weights again for each image would cost more than the loop saves."""
-    weights, (batch, *pixels) = weight_bytes(step, target), step.output.shape[:3]
+    weights, (batch, *pixels) = weight_bytes(step, target), map(typical, step.output.shape[:3])
     if not isinstance(step, Contract) or weights <= activation_bytes(step) / batch:
         return False
     return weights > target.caches.near_bytes / 2 or pixels[0] * pixels[1] < _FEWEST_PIXELS
@@ -64,7 +73,7 @@ def _needs_whole_batch(step: Producer, target: Target) -> bool:
 def _spans_its_owner(buffer: Buffer, memory: Memory) -> bool:
     """Whether its images are those of the memory that it lies in. A run of rows has others."""
     location = memory.location(buffer)
-    return isinstance(location.layout, Planes) or buffer.size == location.owner.size
+    return isinstance(location.layout, Planes) or same(buffer.size, location.owner.size)
 
 
 def make_image_loop(
@@ -72,8 +81,8 @@ def make_image_loop(
 ) -> ImageLoop:
     """Gives each buffer of the batch a smaller one, for a group. `used_outside` holds owners."""
     batch = steps[0].output.shape[0]
-    per_image = sum(cycles(step, target) for step in steps) / batch / len(steps)
-    sizes = [size for size in range(1, batch // 2 + 1) if batch % size == 0]
+    per_image = sum(cycles(step, target) for step in steps) / typical(batch) / len(steps)
+    sizes = [size for size in range(1, batch // 2 + 1) if batch % size == 0] if is_fixed(batch) else [1]
     group = next((size for size in sizes if size * per_image >= _FEWEST_CYCLES_PER_CALL), sizes[-1])
     splitter = _Splitter(batch, group, used_outside, memory)
     return ImageLoop(batch // group, [splitter.split(step) for step in steps], splitter.private_owners)
@@ -109,7 +118,7 @@ class _Splitter:
         whole = self._memory.location(buffer)
         location = replace(whole, layout=replace(whole.layout, shape=group.shape))
         is_private = self._memory.is_in_arena(buffer) and whole.owner not in self._used_outside
-        if not is_private or whole.owner.shape[0] != self._batch:
+        if not is_private or not same_shape(whole.owner.shape[:1], [self._batch]):
             return replace(location, image_step=self._group * whole.layout.image_pitch)
         if whole.owner is buffer:
             self.private_owners.append(group)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from litekiln.graph.extents import is_fixed, same
 from litekiln.graph.integers import ceil_divide, round_up
 from litekiln.graph.tensor import DType, Shape
 from litekiln.kernels.ir.expression import Expr
@@ -81,7 +82,7 @@ class Planes:
     @staticmethod
     def of(shape: Shape, dtype: DType, block: int, halo: Halo, rows_held: int | None = None) -> Planes:
         """With `rows_held`, each plane has room for only so many rows, those of the halo included."""
-        line, planes = CACHE_LINE // dtype.size, ceil_divide(shape[3], block)
+        line, planes = CACHE_LINE // dtype.size, _plane_count(shape, block)
         gap = max(halo.left, halo.right)
         row_pitch = (shape[2] + gap) * block
         if gap and CACHE_LINE % block == 0:
@@ -89,15 +90,15 @@ class Planes:
         rows_above, rows = (halo.top, shape[1] + halo.bottom) if rows_held is None else (0, rows_held)
         start = round_up(rows_above * row_pitch + halo.left * block, line)
         plane_pitch = start + rows * row_pitch
-        if planes > 1 and plane_pitch * dtype.size < _SMALL_PLANE_BYTES:
+        if planes > 1 and is_fixed(plane_pitch) and plane_pitch * dtype.size < _SMALL_PLANE_BYTES:
             plane_pitch = round_up(plane_pitch, _LOAD_OFFSET_BYTES // dtype.size)
         elif planes > 1:  # an odd number of lines spreads the planes over the cache's sets
-            plane_pitch = round_up(plane_pitch, line) | line
+            plane_pitch = (ceil_divide(plane_pitch, line) // 2 * 2 + 1) * line
         return Planes(shape, block, halo, start, row_pitch, plane_pitch, planes * plane_pitch)
 
     @property
     def plane_count(self) -> int:
-        return ceil_divide(self.shape[3], self.block)
+        return _plane_count(self.shape, self.block)
 
     @property
     def size(self) -> int:
@@ -121,8 +122,12 @@ class Planes:
         return first_row + y * self.row_pitch + x * self.block + self.start
 
     def __str__(self) -> str:
-        planes = f"planes of {self.block}" if self.block != self.shape[3] else "row-major"
+        planes = f"planes of {self.block}" if not same(self.block, self.shape[3]) else "row-major"
         return f"{planes}, halo {self.halo.sides}" if self.halo else planes
+
+
+def _plane_count(shape: Shape, block: int) -> int:
+    return 1 if same(block, shape[3]) else ceil_divide(shape[3], block)
 
 
 Layout = RowMajor | Planes

@@ -7,15 +7,22 @@ from dataclasses import replace
 
 import numpy as np
 
+from litekiln.graph.extents import exact_quotient, same, typical
 from litekiln.graph.integers import round_up
 from litekiln.graph.tensor import DType
-from litekiln.kernels.cpu.planning.operands import halo_for, has_fixed_weights, is_depthwise
+from litekiln.kernels.cpu.planning.operands import (
+    free_product_tile,
+    halo_for,
+    has_fixed_weights,
+    is_depthwise,
+    is_free_product,
+)
 from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder, greatest_total, reach
 from litekiln.kernels.ir.expression import INT32, INT64, Expr, axes, cast, load, total
-from litekiln.kernels.ir.indexing import Indices
-from litekiln.kernels.ir.primitives import Contract, Map, Primitive
+from litekiln.kernels.ir.indexing import Indices, load_padded
+from litekiln.kernels.ir.primitives import Contract, Map, Primitive, Window
 from litekiln.kernels.ir.traversal import with_total
 
 LARGEST_DEPTHWISE_WINDOW = 128  # taps; the kernel is unrolled over them
@@ -31,12 +38,15 @@ def _legalized(primitive: Primitive, target: Target) -> list[Primitive]:
     if not _suits_a_tile(primitive):
         return [primitive.as_reduce()]
     build, per_group = Builder(primitive.origin), primitive.output.shape[3] // primitive.groups
+    tile_width = free_product_tile(primitive, target).planes * target.lanes
     if primitive.accumulator is INT64 and _greatest_total(primitive) >= 2**31:
         _split_shorts(build, primitive)
     elif is_depthwise(primitive) and per_group > 1:
         _repeat_channels(build, primitive, per_group)
     elif primitive.groups > 1 and not is_depthwise(primitive) and per_group % target.lanes:
         _pad_groups(build, primitive, per_group, round_up(per_group, target.lanes))
+    elif is_free_product(primitive) and exact_quotient(per_group, tile_width) is None:
+        _pad_columns(build, primitive, round_up(per_group, tile_width))
     else:
         return [primitive]
     return legalize_contracts(target, build.primitives, set())
@@ -45,9 +55,15 @@ def _legalized(primitive: Primitive, target: Target) -> list[Primitive]:
 def _suits_a_tile(contract: Contract) -> bool:
     (batch, height, width, channels), halo = contract.input.shape, halo_for(contract)
     padded = (height + halo.top + halo.bottom) * (width + halo.left + halo.right)
-    if contract.weights.size == 0 or contract.input.size == 0 or padded > 16 * height * width + 4096:
+    if (
+        contract.weights.size == 0
+        or contract.input.size == 0
+        or typical(padded) > 16 * typical(height * width) + 4096
+    ):
         return False
     if batch * padded * round_up(channels, 16) >= 2**28:
+        return False
+    if is_free_product(contract) and not _is_matrix_product(contract):
         return False
     if contract.groups > 1 and not has_fixed_weights(contract):
         return False
@@ -68,6 +84,28 @@ def _suits_a_tile(contract: Contract) -> bool:
         return False
     can_split = contract.input.dtype is DType.INT16 and not contract.input_zero
     return contract.accumulator is INT32 or _greatest_total(contract) < 2**31 * (128 if can_split else 1)
+
+
+def _is_matrix_product(contract: Contract) -> bool:
+    is_pointwise = same(math.prod(contract.taps), 1) and contract.window == Window()
+    return is_pointwise and same(contract.input.shape[1], 1) and not halo_for(contract)
+
+
+def _pad_columns(build: Builder, contract: Contract, columns: int) -> None:
+    """Give the product whole tiles of columns, and pick the real ones afterwards."""
+    weights, accumulator = contract.weights, contract.accumulator
+    wide_weights = build.map(
+        (weights.shape[0], columns, *weights.shape[2:]),
+        weights.dtype,
+        lambda at: load_padded(weights, at, contract.weight_zero),
+    )
+    wide = Buffer((*contract.output.shape[:3], columns), accumulator)
+    unfinished = total(accumulator, (0, 0) if accumulator.is_float else accumulator.limits)
+    finished = with_total(contract.epilogue, load(wide, axes(contract.output.shape)))
+    build.primitives += [
+        replace(contract, output=wide, weights=wide_weights, epilogue=unfinished),
+        Map(contract.output, finished, origin=contract.origin),
+    ]
 
 
 def _greatest_total(contract: Contract) -> int:

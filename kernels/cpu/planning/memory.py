@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from litekiln.graph.extents import same
 from litekiln.graph.integers import round_up
 from litekiln.kernels.blobs import SLACK_BYTES
 from litekiln.kernels.cpu.planning.choose_layouts import choose_layouts
@@ -13,6 +14,7 @@ from litekiln.kernels.cpu.planning.layout import CACHE_LINE, Halo, Layout, Plane
 from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.ir.buffer import Buffer, row_major_strides
 from litekiln.kernels.ir.expression import Expr, clamp, load
+from litekiln.kernels.ir.indexing import is_below
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.traversal import loads, rewrite
 from litekiln.kernels.passes.plan import Plan
@@ -114,7 +116,7 @@ class Memory:
     def is_blocked(self, buffer: Buffer) -> bool:
         """Whether every plane has a whole vector of channels, so that writing spare lanes does no harm."""
         layout = self.layout(buffer)
-        return isinstance(layout, Planes) and layout.block == self._lanes
+        return isinstance(layout, Planes) and same(layout.block, self._lanes)
 
     def storage(self, buffer: Buffer) -> Buffer:
         if buffer not in self._storages:
@@ -133,12 +135,12 @@ class Memory:
         safe = [clamp(index, 0, extent - 1) for index, extent in zip(indices, buffer.shape, strict=True)]
         if indices and self.has_slack(storage) and not loads(indices[-1]):
             # Clamping lane by lane would turn a vector load into a gather.
-            channel, (least, greatest) = indices[-1], indices[-1].bounds
+            channel = indices[-1]
             if isinstance(layout, Planes) and self.is_blocked(buffer):
                 image, y, x, _ = safe
                 plane = clamp(channel // layout.block, 0, layout.plane_count - 1)
                 return load(storage, [layout.position_in_plane(image, plane, y, x) + channel % layout.block])
-            if -self._lanes <= least and greatest < buffer.shape[-1] + self._lanes and buffer.size > 1:
+            if is_below(channel, buffer.shape[-1], self._lanes) and not same(buffer.size, 1):
                 safe[-1] = channel
         return load(storage, [layout.position(safe)])
 
@@ -152,11 +154,11 @@ class Memory:
         return all(self._stays_inside(part) for part in loads(*roots))
 
     def _stays_inside(self, part: Expr) -> bool:
-        storage, (least, greatest) = part.detail, part.args[0].bounds
+        storage = part.detail
         if loads(part.args[0]):
             return is_table(storage)
         slack = SLACK_BYTES // 2 // storage.dtype.size if self.has_slack(storage) else 0
-        return bool(-slack <= least and greatest < storage.size - 1 + slack)
+        return is_below(part.args[0], storage.size - 1, slack)
 
 
 def is_table(storage: Buffer) -> bool:

@@ -119,7 +119,7 @@ def _lines(node: Node, memory: Memory, printer: Printer) -> Iterator[str]:
     yield _heading(node, printer)
     if isinstance(node, Allocate):
         for buffer in node.buffers:
-            yield f"  - {printer.typed(buffer)}, {memory.layout(buffer)}, {memory.byte_count(buffer):,} bytes"
+            yield f"  - {printer.typed(buffer)}, {memory.layout(buffer)}, {memory.byte_count(buffer)} bytes"
     for child in node.body:
         yield from (f"  {line}" for line in _lines(child, memory, printer))
 

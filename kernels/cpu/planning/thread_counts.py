@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from litekiln.graph.extents import at_most, is_fixed, minimum, typical
 from litekiln.kernels.cpu.planning.cycles import bytes_read, cycles
 from litekiln.kernels.cpu.planning.memory import Memory
 from litekiln.kernels.cpu.planning.schedule import Allocate, ForBands, ForImages, Node, Parallel, Run, runs_in
@@ -33,27 +34,36 @@ class Sharer:
         loop = node.body[0] if isinstance(node, Allocate) else node
         steps = [run.step for run in runs_in(node)]
         work = sum(cycles(step, self._target) for step in steps)
+        size = steps[-1].writes[0].size
         if isinstance(loop, ForImages):
             threads = regions = loop.count
         elif isinstance(loop, ForBands):
-            threads = min(int(work / _CYCLES_PER_THREAD), loop.count // max(loop.warm_up, 1))
+            threads = minimum(_scaled(work / _CYCLES_PER_THREAD, size), loop.count // max(loop.warm_up, 1))
             regions = loop.count // max(_WARM_UPS_PER_REGION * loop.warm_up, loop.band)
         else:
             assert isinstance(loop, Run)
-            threads, regions = self._step_shares(loop, work)
+            threads, regions = (_scaled(share, size) for share in self._step_shares(loop, work))
         for step in steps:
-            self._spread[self._memory.location(step.writes[0]).owner] = threads
-        return Parallel(threads, max(regions, 1), [node]) if threads > 1 else node
+            self._spread[self._memory.location(step.writes[0]).owner] = typical(threads)
+        return node if at_most(threads, 1) else Parallel(threads, regions, [node])
 
-    def _step_shares(self, run: Run, work: float) -> tuple[int, int]:
+    def _step_shares(self, run: Run, work: float) -> tuple[float, float]:
         """A small step between large ones is shared too, so that its data stays where it is."""
         step = run.step
         if isinstance(step, Scatter):  # its writes are in order
-            return 1, 1
-        threads, regions = int(work / _CYCLES_PER_THREAD), int(work / _CYCLES_PER_REGION)
+            return 0, 0
+        threads, regions = work / _CYCLES_PER_THREAD, work / _CYCLES_PER_REGION
         for buffer in step.reads:
             writers = self._spread.get(self._memory.location(buffer).owner, 1)
             threads = max(threads, min(writers, bytes_read(step, buffer) // _BYTES_PER_THREAD))
-        if isinstance(step, Contract) and (pixels := math.prod(step.output.shape[:3])) >= _PIXELS_PER_REGION:
-            regions = min(regions, pixels // _PIXELS_PER_REGION)
+        pixels = typical(math.prod(step.writes[0].shape[:3]))
+        if isinstance(step, Contract) and pixels >= _PIXELS_PER_REGION:
+            regions = min(regions, pixels / _PIXELS_PER_REGION)
         return threads, regions
+
+
+def _scaled(count: float, size: int) -> int:
+    """A count that suits the typical value of `size`, in proportion to its value at run time."""
+    if is_fixed(size) or not count:
+        return int(count)
+    return size // math.ceil(max(typical(size), 1) / count)

@@ -26,7 +26,36 @@ typedef struct Node {
   int64_t band, warm_up;
 } Node;
 
+/* A field of these records that follows the free sizes. */
 typedef struct {
+  int64_t *field;
+  int64_t value;       /* a register of the size code */
+  int64_t is_in_arena; /* then the field is an address, and the value its offset */
+} Update;
+
+/* See PitchedTable. */
+typedef struct {
+  int32_t *entries, *template;
+  int64_t count, plane_bytes, row_bytes;
+} Table;
+
+/* How a general program adapts to new sizes. */
+typedef struct {
+  int64_t *instructions, *registers; /* see size_code.py */
+  int64_t instruction_count, free_count;
+  Update *updates;
+  int64_t update_count;
+  Table *tables;
+  int64_t table_count;
+  int64_t shared_bytes, thread_bytes; /* the registers that hold these */
+  int64_t threads, slack_bytes;       /* that the arena has room for */
+  char *arena;
+  int64_t capacity;
+  int64_t is_ready; /* for the sizes in the first registers */
+} Sizing;
+
+typedef struct {
+  Sizing *sizing; /* or NULL */
   Node *nodes;
   int64_t node_count;
   int64_t most_threads; /* of any node */

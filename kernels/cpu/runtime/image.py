@@ -22,7 +22,7 @@ class ProgramImage:
     constants: list[Array]  # blobs: the tables that depend on shapes, and each tensor of packed weights
     records: Array  # int64: the structs of abi.h, the Program first
     relocations: Array  # int64 [count, 2]: a position in `records`, and the symbol whose address it gains
-    shared_bytes: int  # of the arena
+    shared_bytes: int  # of the arena; with free sizes, 0
     thread_bytes: int  # and each thread's, after those
     messages: list[str]  # of a StatusTable
     workloads: list[Workload]

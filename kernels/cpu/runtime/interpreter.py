@@ -121,8 +121,7 @@ def _run_nodes() -> Function:
 
 def _run_step(code: Function, node: Record, frame: Record, threads: Value) -> None:
     with code.when(code.compare("eq", threads, 1)), _calls_of(code, node) as call:
-        items = call.load("begin"), call.load("end")
-        code.call(call.load("kernel"), VOID, call.load("arguments"), *items, frame.pointer)
+        _call(code, call, call.load("begin"), call.load("end"), frame)
     with code.when(code.compare("ne", threads, 1)):
         code.call("litekiln_share", VOID, node.pointer, frame.pointer, as_value(0), threads)
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import platform
 import time
+import weakref
 from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from litekiln.graph.errors import ExecutionError
+from litekiln.graph.tensor import Array
 from litekiln.kernels import host
 from litekiln.kernels.backend import Entry, Program
 from litekiln.kernels.blobs import SLACK_BYTES
@@ -58,23 +60,62 @@ def _write_runtime() -> Module:
     return write_runtime(platform.machine())
 
 
+_resize_functions: list[int] = []
+
+
+def resize_function(cache: Cache) -> int:
+    """The address of the native `resize`, which serves every general program."""
+    if not _resize_functions:
+        library = cached_library(cache, "resize", _write_resize).keep_forever()
+        _resize_functions.append(library.address("litekiln_resize"))
+    return _resize_functions[0]
+
+
+def _write_resize() -> Module:
+    from litekiln.kernels.cpu.runtime.resize import write_resize  # a warm start needs no generator
+
+    return write_resize()
+
+
+def _release_arena(sizing: host.CData, records: Array) -> None:
+    """`records` is the memory that `sizing` lies in, which must last until now."""
+    if sizing.arena:
+        host.unmap(host.address_of(sizing.arena), sizing.capacity)
+
+
 class CpuProgram(Program):
-    def __init__(self, image: ProgramImage, runtime: Runtime) -> None:
+    def __init__(self, image: ProgramImage, runtime: Runtime, resize: int = 0) -> None:
+        """`resize` is what `resize_function` gives, if the image has free sizes."""
         self._constants, self._library = image.constants, Library(*image.objects)
         self._statuses, self.workloads = StatusTable(image.messages), image.workloads
         self._records = image.records.copy()
         self._header = ffi.cast("Program *", self._records.ctypes.data)
-        threads = runtime.most_threads if self._header.most_threads > 1 else 1
-        room = image.shared_bytes + threads * image.thread_bytes + SLACK_BYTES
-        self.arena = np.frombuffer(host.zeroed_pages(room), np.uint8)
+        self._fixed_arena = np.zeros(0, np.uint8)
         self.arena_bytes = image.shared_bytes + image.thread_bytes  # each further thread touches its own part
+        if not resize:
+            threads = runtime.most_threads if self._header.most_threads > 1 else 1
+            room = image.shared_bytes + threads * image.thread_bytes + SLACK_BYTES
+            self._fixed_arena = np.frombuffer(host.zeroed_pages(room), np.uint8)
         self.constant_bytes = sum(blob.nbytes for blob in image.constants)
         self._relocate(image)
         self._header.pool = runtime.pool
-        self.entry: Entry = Entry(runtime.function, self._records.ctypes.data)
+        self.entry: Entry = Entry(runtime.function, self._records.ctypes.data, resize)
+        if sizing := self._header.sizing:
+            sizing.threads = runtime.most_threads
+            weakref.finalize(self, _release_arena, sizing, self._records).atexit = False
+
+    @property
+    def arena(self) -> Array:
+        """That of a general program moves as it grows."""
+        sizing = self._header.sizing
+        return (
+            np.frombuffer(ffi.buffer(sizing.arena, sizing.capacity), np.uint8)
+            if sizing
+            else self._fixed_arena
+        )
 
     def _relocate(self, image: ProgramImage) -> None:
-        data = [array.ctypes.data for array in (self._records, self.arena, *image.constants)]
+        data = [array.ctypes.data for array in (self._records, self._fixed_arena, *image.constants)]
         addresses = np.array([*data, *map(self._library.address, image.kernels)], np.int64)
         positions, symbols = image.relocations.T
         self._records[positions] += addresses[symbols]

@@ -8,11 +8,12 @@ a few units, its *span*, into every sum.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from litekiln.graph.extents import split_constant
 from litekiln.graph.integers import ceil_divide
 from litekiln.graph.tensor import Array
 from litekiln.kernels.cpu.targets.instructions import dot_product, unit_type
@@ -27,6 +28,7 @@ DOT_LATENCY = 4
 # These two only settle ties, in favour of the tile with fewer loads and fewer rounds.
 _CYCLES_PER_LOAD = 0.06
 _CYCLES_PER_ROUND = 0.2
+_STREAM_SPACING = 2**40
 _LARGEST_UNROLLED_TILE = 12  # sums; a larger tile has work enough in one unit
 
 
@@ -42,7 +44,7 @@ class Tile(NamedTuple):
 class Product(NamedTuple):
     """One unit of one pixel, which meets the weights of every plane."""
 
-    offset: int  # of its inputs
+    offset: int  # of its inputs, as `Round.place` numbers it
     unit: int
     pixel: int
 
@@ -57,14 +59,24 @@ class Round:
     vector_bytes: int  # of the weights of one plane for one unit
     panel: int  # how many planes have their weights for a unit side by side
     panel_bytes: int = 0  # between panels, if the tile has several
+    _streams: dict[int, int] = field(default_factory=dict)  # numbers for the varying parts of distances
 
     @property
     def products(self) -> list[Product]:
         return [
-            Product(start + pixel * self.pixel_bytes, unit, pixel)
+            Product(self.place(start + pixel * self.pixel_bytes), unit, pixel)
             for unit, start in enumerate(self.units)
             for pixel in range(self.tile.pixels)
         ]
+
+    def place(self, distance: int) -> int:
+        """A plain number for a distance that may be an Extent. Only true neighbours get neighbouring ones."""
+        varying, number = split_constant(distance)
+        return self._streams.setdefault(varying, len(self._streams)) * _STREAM_SPACING + number
+
+    def address(self, code: Function, pointer: Value, place: int) -> Value:
+        stream = (place + _STREAM_SPACING // 2) // _STREAM_SPACING
+        return code.offset(pointer, list(self._streams)[stream] + place - stream * _STREAM_SPACING)
 
     def weight_offsets(self, unit: int, together: int = 1) -> list[int]:
         """Where a unit's weights are, for each plane, if each plane keeps `together` units in one piece."""
@@ -148,7 +160,9 @@ class Microkernel:
             products.sort()  # pixels share inputs, so finish with each input at once
         for product in products:
             vectors = [self._weights(code, weights, offset) for offset in round_.weight_offsets(product.unit)]
-            repeated = code.splat(code.load_fixed(unit, inputs, product.offset), self.target.lanes)
+            repeated = code.splat(
+                code.load_fixed(unit, round_.address(code, inputs, product.offset)), self.target.lanes
+            )
             self._accumulate(code, sums, product.pixel, repeated, vectors)
 
     def _weights(self, code: Function, weights: Value, offset: int) -> Value:
@@ -207,7 +221,9 @@ class SpreadMicrokernel(Microkernel):
         order = [lane % self.ways for lane in range(self.target.lanes)]
         # Neighbouring pixels may share inputs, so finish with each input at once.
         for product in sorted(product for product in round_.products if product.unit % self.ways == 0):
-            repeated = code.shuffle(code.load_fixed(unit.vector(self.ways), inputs, product.offset), order)
+            repeated = code.shuffle(
+                code.load_fixed(unit.vector(self.ways), round_.address(code, inputs, product.offset)), order
+            )
             live = len(round_.units) - product.unit
             if live < self.ways and unit.is_float:  # a NaN may follow the run
                 is_live = literal_vector(I1, [way < live for way in order])

@@ -36,14 +36,20 @@ class LaneMicrokernel(Microkernel):
 
     def emit(self, code: Function, round_: Round, sums: list[Value], inputs: Value, weights: Value) -> None:
         unit, lanes = unit_type(self.dot), self.target.lanes
-        input_reader = _LaneReader(code, inputs, [product.offset for product in round_.products], unit)
-        places = [round_.weight_offsets(number) for number in range(len(round_.units))]
-        weight_reader = _LaneReader(code, weights, itertools.chain(*places), unit)
+        input_reader = _LaneReader(
+            code, round_, inputs, [product.offset for product in round_.products], unit
+        )
+        places = [
+            list(map(round_.place, round_.weight_offsets(number))) for number in range(len(round_.units))
+        ]
+        weight_reader = _LaneReader(code, round_, weights, itertools.chain(*places), unit)
         for product in round_.products:
-            vectors = [
-                self._weights(code, weights, place) if self.stores_halves else weight_reader.run(place, lanes)
-                for place in places[product.unit]
-            ]
+            if self.stores_halves:
+                vectors = [
+                    self._weights(code, weights, offset) for offset in round_.weight_offsets(product.unit)
+                ]
+            else:
+                vectors = [weight_reader.run(place, lanes) for place in places[product.unit]]
             self._accumulate(code, sums, product.pixel, input_reader.repeated(product.offset, lanes), vectors)
 
 
@@ -71,7 +77,7 @@ class PairwiseMicrokernel(LaneMicrokernel):
     def emit(self, code: Function, round_: Round, sums: list[Value], inputs: Value, weights: Value) -> None:
         products = round_.products
         halves = [product.offset + half for product in products for half in (0, 2)]
-        reader = _LaneReader(code, inputs, halves, I16)
+        reader = _LaneReader(code, round_, inputs, halves, I16)
 
         def pairs_at(offset: int) -> list[Value]:
             return _pinned(code, [reader.repeated(offset, 4), reader.repeated(offset + 2, 8)])
@@ -135,12 +141,14 @@ class MatrixMicrokernel(LaneMicrokernel):
 
     def emit(self, code: Function, round_: Round, sums: list[Value], inputs: Value, weights: Value) -> None:
         pixels, planes = round_.tile
-        reader = _LaneReader(code, inputs, [product.offset for product in round_.products], I32)
+        reader = _LaneReader(code, round_, inputs, [product.offset for product in round_.products], I32)
         for unit, plane, half, pixel in itertools.product(
             range(0, len(round_.units), 2), range(planes), range(2), range(0, pixels, 2)
         ):
             pair, starts = (pixel, min(pixel + 1, pixels - 1)), round_.units[unit : unit + 2]
-            rows = reader.picked([start + row * round_.pixel_bytes for row in pair for start in starts])
+            rows = reader.picked(
+                [round_.place(start + row * round_.pixel_bytes) for row in pair for start in starts]
+            )
             offset = round_.weight_offsets(unit, together=2)[plane] + half * _REGISTER_BYTES
             operands = code.reinterpret(rows, I8), code.load_fixed(I8.vector(16), weights, offset)
             cell = (pixel + half) * planes + plane
@@ -168,8 +176,11 @@ def _input_registers(tile: Tile, pixel_bytes: int, lane_bytes: int) -> int:
 class _LaneReader:
     """Loads the units at some offsets into as few registers as hold them."""
 
-    def __init__(self, code: Function, pointer: Value, offsets: Iterable[int], unit: Type) -> None:
+    def __init__(
+        self, code: Function, round_: Round, pointer: Value, offsets: Iterable[int], unit: Type
+    ) -> None:
         self._code, self._pointer, self._unit, self._size = code, pointer, unit, unit.bits // 8
+        self._round = round_
         self._starts: dict[int, int] = {}  # of the register that holds each offset
         for offset in sorted(set(offsets)):
             if offset not in self._starts:
@@ -178,7 +189,8 @@ class _LaneReader:
     def _locate(self, offset: int) -> tuple[Value, int]:
         """The register that holds `offset`, and its lane there."""
         start, kind = self._starts[offset], self._unit.vector(_REGISTER_BYTES // self._size)
-        return self._code.load_fixed(kind, self._pointer, start), (offset - start) // self._size
+        address = self._round.address(self._code, self._pointer, start)
+        return self._code.load_fixed(kind, address), (offset - start) // self._size
 
     def repeated(self, offset: int, lanes: int) -> Value:
         register, lane = self._locate(offset)

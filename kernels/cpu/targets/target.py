@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from litekiln.graph.extents import is_fixed
 from litekiln.graph.tensor import DType
 from litekiln.kernels.llvm.jit import Processor
 
@@ -63,7 +64,7 @@ class Target:
 
     def is_thin(self, channels: int) -> bool:
         """Whether this many channels leave room in a vector for another pixel's."""
-        return 0 < 2 * channels <= self.lanes
+        return is_fixed(channels) and 0 < 2 * channels <= self.lanes
 
     @property
     def converts_halves(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from litekiln.graph.extents import is_fixed
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.kernel import Kernel
 from litekiln.kernels.cpu.targets.element_types import register_type
@@ -116,7 +117,7 @@ def _divide(kernel: Kernel, part: Expr, left: Value, right: Value) -> Value:
 def _divide_down(kernel: Kernel, part: Expr, value: Value, divisor: Value) -> Value:
     code, number = kernel.code, part.args[1].detail
     assert part.op in (Op.FLOOR_DIVIDE, Op.MODULO), part.op
-    if number & (number - 1) == 0:
+    if is_fixed(number) and number & (number - 1) == 0:
         is_quotient = part.op is Op.FLOOR_DIVIDE
         return (
             code.binary("ashr", value, number.bit_length() - 1)

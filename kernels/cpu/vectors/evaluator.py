@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from litekiln.graph.extents import is_fixed, same, split_constant
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.kernel import STATUS, Kernel
 from litekiln.kernels.cpu.planning.memory import is_table
@@ -86,6 +87,8 @@ class Vectors:
     def _emit(self, part: Expr, point: Point) -> Value:
         if part.op is Op.CONSTANT:
             return literal(register_type(part.dtype), part.detail)
+        if part.op is Op.SIZE:
+            return self.code.resize(self.code.value(part.detail), I32)
         if part.op is Op.AXIS:
             return self._axis(point.position(part))
         if part.op is Op.LOAD:
@@ -130,7 +133,7 @@ class Vectors:
         code, (base, offset, pattern) = self.code, position
         if isinstance(base, int):
             return self._lane_numbers(pattern, base + offset) if pattern else literal(I32, base + offset)
-        narrow = code.resize(base, I32)
+        narrow = code.resize(code.value(base), I32)
         if pattern:
             return code.binary("add", code.splat(narrow, self.lanes), self._lane_numbers(pattern, offset))
         return code.binary("add", narrow, offset) if offset else narrow
@@ -187,10 +190,10 @@ class Vectors:
         pointer, pattern, scattered = self.kernel.pointer(storage), (0,) * point.count, None
         for term, factor in terms.items():
             position = point.position(term) if term.op is Op.AXIS else self._static_position(term, point)
-            if position is None:
+            if position is None or (any(position.pattern) and not is_fixed(factor)):
                 value = self.value(term, point)
                 if value.type.lanes:
-                    value = code.binary("mul", value, factor) if factor != 1 else value
+                    value = value if same(factor, 1) else code.binary("mul", value, factor)
                     scattered = value if scattered is None else code.binary("add", scattered, value)
                     continue
                 position = Position(code.resize(value, I64))
@@ -199,12 +202,13 @@ class Vectors:
             else:
                 pointer = code.offset(pointer, code.linear(0, (position.base, factor * size)))
             offset += position.offset * factor
-            if position.pattern:
+            if any(position.pattern):
                 pattern = tuple(
                     [so_far + factor * step for so_far, step in zip(pattern, position.pattern, strict=False)]
                 )
+        varying, offset = split_constant(offset)
         return Place(
-            pointer,
+            code.offset(pointer, varying, size),
             offset + pattern[0],
             tuple([step - pattern[0] for step in pattern]) if pattern[0] else pattern,
         ), scattered
