@@ -56,7 +56,7 @@ class Atom:
             return f"s{self.number}"
         left, right = self.operands
         return (
-            f"({left})//({right})"
+            f"(({left})//({right}))"
             if self.kind is Kind.FLOOR_DIVIDE
             else f"{self.kind.value}({left}, {right})"
         )

@@ -182,8 +182,8 @@ class Lowering:
 def _table(tensor: Tensor, info: TensorInfo) -> Buffer | None:
     """An input that can stand for the tensor, if that is a large constant that needs no unpacking."""
     is_plain = tensor.data is not None and tensor.sparsity is None and info.dtype is not DType.INT4
-    is_large = info.size * info.dtype.size >= SMALLEST_TABLE_BYTES
-    return Buffer(info.shape, info.dtype) if is_plain and is_large else None
+    is_table = is_plain and info.size * info.dtype.size >= SMALLEST_TABLE_BYTES
+    return Buffer(info.shape, info.dtype) if is_table else None
 
 
 def _stored_values(tensor: Tensor) -> Array:
