@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -20,6 +20,8 @@ from litekiln.parsers.builder.value import Value, cast
 from litekiln.parsers.names import unknown_name
 from litekiln.parsers.selection import advice, ancestors, check_supported, resolve_outputs, tensor_names
 from litekiln.parsers.source import Node, SourceGraph, SourceInput, SourceNode, Translator
+
+Inputs = Mapping[str, SourceInput]
 
 _logger = logging.getLogger("litekiln")
 
@@ -37,7 +39,7 @@ def translate(
         needed = {*outputs.values(), *[name for node in nodes for name in node.reads]}
         inputs = {name: declared for name, declared in inputs.items() if name in needed}
     check_supported(nodes, translators, inputs)
-    convert = partial(_convert, source, translators, nodes, outputs)
+    convert = partial(_with_required_sizes, partial(_convert, source, translators, nodes, outputs))
     try:
         return convert(inputs)
     except ParseError as error:
@@ -50,14 +52,40 @@ def translate(
     return model
 
 
+def _with_required_sizes(convert: Callable[[Draft, Inputs], Model], inputs: Inputs) -> Model:
+    """Convert again once a free axis turns out to allow only one size, as an image's channels do."""
+    while True:
+        draft = Draft()
+        try:
+            model = convert(draft, inputs)
+        except ParseError:
+            if _narrowed(inputs, draft) == inputs:
+                raise
+        else:
+            if _narrowed(inputs, draft) == inputs:
+                return model
+            del model  # so that the weights are not held twice
+        inputs = _narrowed(inputs, draft)
+
+
+def _narrowed(inputs: Inputs, draft: Draft) -> Inputs:
+    narrowed = dict(inputs)
+    for (name, declared), index in zip(inputs.items(), draft.builder.graph.inputs, strict=False):
+        if extents := draft.free_shapes.get(index):
+            sizes = [size if isinstance(size, int) else draft.required_size(size) for size in extents]
+            narrowed[name] = replace(declared, shape=sizes)
+    return narrowed
+
+
 def _convert(
     source: SourceGraph,
     translators: Mapping[str, Translator],
     nodes: Sequence[SourceNode],
     outputs: Mapping[str, str],
-    inputs: Mapping[str, SourceInput],
+    draft: Draft,
+    inputs: Inputs,
 ) -> Model:
-    draft, values = Draft(), {}
+    values = {}
     for name, declared in inputs.items():
         with blaming(f"input {name!r}"):
             values[name] = _add_input(draft, name, declared)
@@ -131,7 +159,10 @@ def _add_output(draft: Draft, name: str, value: Value, declared: DType | None) -
 
 def _widened(value: Value) -> Value:
     """float16 is only stored; all arithmetic on it is in float32."""
-    return cast(value, DType.FLOAT32) if value.dtype is DType.FLOAT16 else value
+    if value.dtype is not DType.FLOAT16:
+        return value
+    value.draft.family.has_halves |= value.data is not None
+    return cast(value, DType.FLOAT32)
 
 
 @dataclass
@@ -142,6 +173,7 @@ class _Walk:
     source: SourceGraph
     draft: Draft
     values: dict[str, Value]
+    _operands: dict[str, Value] = field(default_factory=dict)  # the values as translators see them
 
     def run(
         self, nodes: Sequence[SourceNode], outputs: Sequence[str], remedy: Callable[..., str] = no_remedy
@@ -157,8 +189,10 @@ class _Walk:
 
     def _translate_node(self, source: SourceNode, needed: set[str]) -> None:
         self.draft.scope = source.name
-        operands = {name: _widened(self.values[name]) for name in source.reads}
-        node = Node(source, operands, self.draft, self.source.version, self._translate_graph)
+        for name in source.reads:
+            if name not in self._operands:
+                self._operands[name] = _widened(self.values[name])
+        node = Node(source, self._operands, self.draft, self.source.version, self._translate_graph)
         result = self.translators[source.operator](node)
         if node.unread:
             raise UnsupportedError(f"unsupported attributes: {', '.join(sorted(map(repr, node.unread)))}")

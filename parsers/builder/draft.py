@@ -20,8 +20,10 @@ from litekiln.parsers.builder.extents import (
     Extents,
     FreeAxisError,
     Size,
+    broadcast,
     is_fixed,
     least,
+    root,
     with_placeholders,
 )
 from litekiln.parsers.builder.measuring import Measurer, indices
@@ -74,6 +76,7 @@ class Family:
 
     drafts: list[Draft] = field(default_factory=list)  # in the order of their subgraphs
     weights: QuantizedWeights = field(default_factory=QuantizedWeights)
+    has_halves: bool = False  # whether the source stores constants in float16
     # What only a run can check. The sizes that the file states are chosen to meet these.
     zeros: set[Extent] = field(default_factory=set)
     naturals: set[Extent] = field(default_factory=set)
@@ -93,6 +96,7 @@ class Draft:
         self.sizes = Measurer(self)
         self.free_shapes: dict[int, Extents] = {}
         self.captured: dict[int, int] = {}  # a tensor of the parent -> the input that stands for it
+        self._required: dict[Extent, int] = {}
         self._known: dict[Hashable, int] = {}
 
     def shape(self, index: int) -> Extents:
@@ -122,7 +126,20 @@ class Draft:
         if len(left) != len(right) or any(with_placeholders(differences, 0)):
             return False
         self.family.zeros.update(differences)
+        self._required.update(filter(None, map(root, differences)))
         return True
+
+    def broadcast(self, *shapes: Sequence[Extent]) -> Extents:
+        result = broadcast(*shapes)
+        for shape in shapes:
+            for extent, wanted in zip(reversed(shape), reversed(result), strict=False):
+                if isinstance(extent, Size) and not isinstance(wanted, Size):
+                    self.family.zeros.add((extent - 1) * (extent - wanted))
+        return result
+
+    def required_size(self, axis: Extent) -> int | None:
+        """The only size at which a free axis of an input can suit the model, if there is just one."""
+        return self._required.get(axis)
 
     def is_natural(self, extent: Extent) -> bool:
         """Whether the extent is known never to be negative."""

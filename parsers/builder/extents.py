@@ -157,6 +157,14 @@ def constant_term(extent: Extent) -> int:
     return dict(terms_of(extent)).get((), 0)
 
 
+def root(extent: Extent) -> tuple[Extent, int] | None:
+    """The one unknown of a linear extent, and the positive size of it that makes the extent 0."""
+    match terms_of(extent):
+        case [((), offset), ((unknown,), factor)] if not offset % factor and offset * factor < 0:
+            return size_of(unknown), -offset // factor
+    return None
+
+
 def least(extent: Extent) -> float:
     """A bound that the extent is never below."""
     total: float = 0

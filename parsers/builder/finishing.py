@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from litekiln.graph.errors import LayerValidationError
-from litekiln.graph.model import Graph
+from litekiln.graph.model import Graph, Operator
 from litekiln.graph.pruning import live_operators, prune
 from litekiln.parsers.builder.draft import Draft, Family
 from litekiln.parsers.builder.extents import (
@@ -19,13 +21,13 @@ from litekiln.parsers.builder.extents import (
     sole_unknown,
     with_placeholders,
 )
-from litekiln.parsers.builder.fusion import fuse
+from litekiln.parsers.builder.fusion import OUTPUT_AXIS, fuse
 from litekiln.parsers.builder.infinities import keep_infinities
 from litekiln.parsers.builder.integer_form import use_integer_operators
 
 Sizes = dict[Unknown, int]  # of the free axes
 
-_TRIAL_SIZES = (*[2**power for power in range(17)], 3, 7, 28, 224, 299)
+_TRIAL_SIZES = (*[2**power for power in range(17)], 224, *range(3, 1024))
 
 
 def finish(main: Draft) -> list[Graph]:
@@ -34,12 +36,32 @@ def finish(main: Draft) -> list[Graph]:
         keep_infinities(draft)
         fuse(draft)
         use_integer_operators(draft)
+        if draft.family.has_halves:
+            _store_halves(draft)
     assignment = _stated_sizes(main)
     numbers = {draft.number: place for place, draft in enumerate(drafts)}
     for draft in drafts:
         _state_shapes(draft, assignment)
         _renumber_calls(draft.builder.graph, numbers)
-    return [prune(draft.builder.graph) for draft in drafts]
+    graphs = [prune(draft.builder.graph) for draft in drafts]
+    for draft in main.family.drafts:  # their cycles would keep the weights until a collection
+        draft.builder.graph.tensors.clear()
+    return graphs
+
+
+def _store_halves(draft: Draft) -> None:
+    """Store each layer's weights in float16 if that holds them exactly, as TfLite's own converter would."""
+    graph, narrowing = draft.builder.graph, []
+    for index in sorted({item.inputs[1] for item in live_operators(graph) if item.code in OUTPUT_AXIS}):
+        reals = graph.tensors[index].data
+        if (
+            reals is not None
+            and reals.dtype == np.float32
+            and np.array_equal(halves := reals.astype(np.float16), reals)
+        ):
+            narrowing.append(Operator("DEQUANTIZE", (draft.builder.constant(halves),), (index,)))
+            graph.tensors[index] = replace(graph.tensors[index], data=None)
+    graph.operators[:0] = narrowing
 
 
 def _called_drafts(main: Draft) -> list[Draft]:

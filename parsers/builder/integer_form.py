@@ -58,9 +58,12 @@ class _IntegerForm:
         self.writers: dict[int, Operator] = {}
         self.exact_forms: dict[int, int | None] = {}  # a float tensor -> the int8 tensor with its very values
         self.other_signs: dict[int, int] = {}  # int8 <-> uint8
+        # Whether some layer must be uint8. The operators around it then are too, so that nothing converts.
+        self.is_unsigned = False
 
     def run(self) -> None:
         originals, self.graph.operators = live_operators(self.graph), []
+        self.is_unsigned = any(self.has_offset_weights(operator) for operator in originals)
         replaced: dict[int, int] = {}
         for original in originals:
             operator = replace(
@@ -73,8 +76,16 @@ class _IntegerForm:
                 continue
             if operator.code == "SHAPE" and (integers := self.exact(operator.inputs[0])) is not None:
                 operator = replace(operator, inputs=(integers,))
-            self.graph.operators.append(operator)
             self.writers.update(dict.fromkeys(operator.outputs, operator))
+            if self.is_unsigned and operator.code in ("DEQUANTIZE", "SHAPE"):
+                source = operator.inputs[0]
+                operator = replace(operator, inputs=(self.other_signs.get(source, source),))
+            self.graph.operators.append(operator)
+
+    def has_offset_weights(self, operator: Operator) -> bool:
+        if operator.code != "DEQUANTIZE" or (data := self.graph.tensors[operator.inputs[0]].data) is None:
+            return False
+        return data.ndim > 1 and bool(self.grid(operator.inputs[0]).zero_points.any())
 
     def grid(self, index: int) -> Quantization:
         grid = self.graph.tensors[index].info.quantization
@@ -93,8 +104,17 @@ class _IntegerForm:
         self.graph.operators.append(replace(operator, inputs=inputs, outputs=(index,)))
         return index
 
-    def converted(self, index: int, grid: Quantization, dtype: DType = DType.INT8) -> int:
-        return self.add(Operator("QUANTIZE", (), (index,)), [index], grid, dtype)
+    def rewritten(self, operator: Operator, inputs: Sequence[int], grid: Quantization) -> int:
+        """The int8 output of an operator that has both an int8 and a uint8 kernel."""
+        if not self.is_unsigned or operator.code == "BATCH_MATMUL":
+            return self.add(operator, inputs, grid)
+        unsigned = [
+            self.other_sign(index) if self.draft.dtype(index) is DType.INT8 else index for index in inputs
+        ]
+        return self.other_sign(self.add(operator, unsigned, _shifted(grid, 128), DType.UINT8))
+
+    def converted(self, index: int, grid: Quantization) -> int:
+        return self.rewritten(Operator("QUANTIZE", (), (index,)), [index], grid)
 
     def exact(self, reals: int) -> int | None:
         """The int8 tensor that has exactly the values of a float one, if there is such."""
@@ -108,13 +128,13 @@ class _IntegerForm:
         if not writer or writer.code not in _MOVING or (source := self.activations(writer.inputs[0])) is None:
             return None
         if writer.code != "PADV2":
-            return self.add(writer, [source], self.grid(source))
+            return self.rewritten(writer, [source], self.grid(source))
         fill, grid = self.graph.tensors[writer.inputs[2]].data, self.grid(source)
         if (
             fill is None or fill != -np.inf
         ):  # which comes before a maximum, where the least integer does as well
             return None
-        return self.add(
+        return self.rewritten(
             writer,
             [source, writer.inputs[1], self.draft.builder.constant(np.array(-128, np.int8), grid)],
             grid,
@@ -137,9 +157,9 @@ class _IntegerForm:
         """The output of the operator's quantized form, if it has one for these operands."""
         code = operator.code
         if code == "CONCATENATION":
-            return self.add(operator, [self.on_grid(index, grid) for index in operator.inputs], grid)
+            return self.rewritten(operator, [self.on_grid(index, grid) for index in operator.inputs], grid)
         if code in _MOVING - {"PADV2", "GATHER"}:
-            return self.add(operator, [self.on_grid(operator.inputs[0], grid)], grid)
+            return self.rewritten(operator, [self.on_grid(operator.inputs[0], grid)], grid)
         if code in OUTPUT_AXIS and code != "CONV_3D":
             return self.layer(operator, grid)
         if code not in _RESCALING and code not in _KEEPING_GRID and _FIXED_GRIDS.get(code) != grid:
@@ -148,19 +168,14 @@ class _IntegerForm:
         inputs = [index for index in operands if index is not None]
         if inputs != operands or (code in _KEEPING_GRID and self.grid(inputs[0]) != grid):
             return None
-        return self.add(operator, inputs, grid)
+        return self.rewritten(operator, inputs, grid)
 
     def layer(self, operator: Operator, grid: Quantization) -> int | None:
         """A convolution or a FULLY_CONNECTED, whose bias is its last input."""
         place, axis = 2 if operator.code == "TRANSPOSE_CONV" else 0, OUTPUT_AXIS[operator.code]
         image, stored = self.activations(operator.inputs[place]), self.exact(operator.inputs[1])
         bias = self.graph.tensors[operator.inputs[-1]].data
-        if (
-            image is None
-            or stored is None
-            or bias is None
-            or (weights := self.graph.tensors[stored].data) is None
-        ):
+        if image is None or stored is None or bias is None or self.graph.tensors[stored].data is None:
             return None
         weight_grid = self.grid(stored)
         # Only the uint8 kernels take weights with a zero point, and then only with one scale.
@@ -178,8 +193,7 @@ class _IntegerForm:
         if not is_unsigned:
             inputs[place], inputs[1] = image, stored
             return self.add(operator, inputs, grid)
-        inputs[place] = self.other_sign(image)
-        inputs[1] = constant(weights.view(np.uint8) ^ 128, _shifted(weight_grid, 128))
+        inputs[place], inputs[1] = self.other_sign(image), self.other_sign(stored)
         return self.other_sign(self.add(operator, inputs, _shifted(grid, 128), DType.UINT8))
 
     def other_sign(self, index: int) -> int:
@@ -188,6 +202,10 @@ class _IntegerForm:
             offset, dtype = (
                 (128, DType.UINT8) if self.draft.dtype(index) is DType.INT8 else (-128, DType.INT8)
             )
-            other = self.converted(index, _shifted(self.grid(index), offset), dtype)
+            grid, data = _shifted(self.grid(index), offset), self.graph.tensors[index].data
+            if data is None:
+                other = self.add(Operator("QUANTIZE", (), (index,)), [index], grid, dtype)
+            else:
+                other = self.draft.builder.constant(data.astype(np.int16) + offset, grid, dtype=dtype)
             self.other_signs |= {index: other, other: index}
         return self.other_signs[index]

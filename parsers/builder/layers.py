@@ -14,7 +14,7 @@ from litekiln.graph.builder import Input
 from litekiln.graph.shapes.operands import check
 from litekiln.graph.tensor import Array
 from litekiln.parsers.builder.draft import check_size
-from litekiln.parsers.builder.extents import Extent, Size, broadcast
+from litekiln.parsers.builder.extents import Extent, Size
 from litekiln.parsers.builder.geometry import Sweep, margins, stride_options, swept_shape
 from litekiln.parsers.builder.movement import (
     concatenate,
@@ -43,7 +43,7 @@ def matmul(left: Value, right: Value) -> Value:
         return squeeze(matmul(left, unsqueeze(right, [1])), [-1])
     agree = left.draft.may_be_equal(left.shape[-1:], right.shape[-2:-1])
     check(agree, f"shapes {left.shape} and {right.shape} cannot be multiplied")
-    shape = (*broadcast(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+    shape = (*left.draft.broadcast(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
     check_size(shape)
     if left.data is not None and right.data is not None:
         return left.like(left.data @ right.data)

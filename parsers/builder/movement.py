@@ -13,18 +13,20 @@ from litekiln.graph.builder import Input
 from litekiln.graph.errors import LayerValidationError
 from litekiln.graph.shapes import permutation, reshaped
 from litekiln.graph.shapes.operands import check
+from litekiln.graph.tensor import DType
 from litekiln.parsers.builder.draft import Draft, check_size
 from litekiln.parsers.builder.extents import (
     Extent,
     Extents,
     Size,
-    broadcast,
     fixed,
     is_fixed,
     product,
     with_extent,
+    with_placeholders,
 )
-from litekiln.parsers.builder.value import INDEX_TYPES, Value, check_same_type, common_order
+from litekiln.parsers.builder.measuring import indices
+from litekiln.parsers.builder.value import INDEX_TYPES, Value, apply, check_same_type, checked, common_order
 
 _MAX_SHAPE_LENGTH = 16  # a longer vector is data, and not the sizes or the paddings of some axes
 
@@ -126,7 +128,13 @@ def squeeze(value: Value, axes: Sequence[int] | None = None) -> Value:
     shape = [size for axis, size in enumerate(value.shape) if axis not in dropped]
     if is_fixed(sizes):
         return reshape(value, shape)
-    return value.emit("SQUEEZE", [value.stored()], shape, squeeze_dims=dropped)  # which checks their sizes
+    if not value.draft.parent:
+        return value.emit("SQUEEZE", [value.stored()], shape, squeeze_dims=dropped)  # which checks the sizes
+    # TfLite prepares the branch that is not taken too, so here other sizes must fail only when it runs.
+    first = [1 if axis in dropped else size for axis, size in enumerate(value.shape)]
+    bounds = indices([0] * value.rank), indices(value.in_order(with_placeholders(first, -1)))
+    are_single = apply("EQUAL", Value.of_sizes(value.draft, sizes, DType.INT32), 1)
+    return checked(reshape(moved(value, "SLICE", first, *bounds), shape), are_single)
 
 
 def along_axis(value: Value, rank: int, axis: int) -> Value:
@@ -196,7 +204,7 @@ def tile(value: Value, copies: Sequence[Extent]) -> Value:
 def expand(value: Value, shape: Sequence[Extent]) -> Value:
     """Broadcast a value and a shape against each other."""
     wanted = (1,) * (value.rank - len(shape)) + tuple(shape)
-    shape = broadcast(value.shape, wanted)
+    shape = value.draft.broadcast(value.shape, wanted)
     check_size(shape)
     if value.data is not None and is_fixed(shape):
         return value.like(np.broadcast_to(value.data, fixed(shape)))

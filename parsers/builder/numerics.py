@@ -18,6 +18,7 @@ from litekiln.graph.tensor import Array
 _MAGNITUDES = np.concatenate([np.arange(1, 81) / 10, np.geomspace(1e-30, 1e37, 135)])
 PROBES = np.concatenate([[-1, 0], _MAGNITUDES, -_MAGNITUDES]).astype(np.float32)
 _TOLERANCE = 1e-6
+_HALF_TOLERANCE = 3e-4  # float16 holds the square root of 2, or a sixth, no better
 
 
 def _divide(left: Array, right: Array) -> Any:
@@ -99,17 +100,20 @@ def _known_curves() -> list[Array]:
     return [evaluate(code, [PROBES], **options) for code, options in _ACTIVATIONS]
 
 
-def _agree(curve: Array, known: Array) -> bool:
+def _agree(curve: Array, known: Array, tolerance: float = _TOLERANCE) -> bool:
     # The allowance shrinks with the probe, so that adding a tiny epsilon makes another curve.
     with np.errstate(all="ignore"):
-        allowance = _TOLERANCE * (np.abs(known) + np.minimum(np.abs(PROBES), 4))
+        allowance = tolerance * (np.abs(known) + np.minimum(np.abs(PROBES), 4))
         return bool(((curve == known) | (np.abs(curve - known) <= allowance) & np.isfinite(known)).all())
 
 
-def recognise(curve: Array) -> tuple[str, dict[str, Any]] | None:
-    """The operator, with its options, that gives `curve` at the probes."""
+def recognise(curve: Array, has_halves: bool) -> tuple[str, dict[str, Any]] | None:
+    """The operator and options that give `curve` at the probes, or would but for float16 constants."""
     for activation, known in zip(_ACTIVATIONS, _known_curves(), strict=True):
         if _agree(curve, known):
+            return activation
+    for activation, known in zip(_ACTIVATIONS, _known_curves(), strict=True):
+        if has_halves and activation[0] in ("GELU", "HARD_SWISH") and _agree(curve, known, _HALF_TOLERANCE):
             return activation
     slope = -float(curve[0])
     if 0 < slope < 0.999 and _agree(curve, evaluate("LEAKY_RELU", [PROBES], alpha=slope)):

@@ -57,9 +57,10 @@ def requantize(reals: Value, scale: Value, zero_point: Value) -> Value:
 
 
 def on_grid(reals: Value, example: Value) -> Value:
-    """The integers behind values that were only moved from those of the quantized `example`."""
+    """The integers behind values that have the scale and the zero point of `example`."""
     assert example.dequantized
     _, scale, zero_point = example.dequantized
+    reals = reals if reals.data is not None else rounded(reals, scale, zero_point)
     steps = apply("ROUND", reals / scale) + (zero_point - _SIGNED_OFFSETS[example.dtype])
     return replace(cast(steps, example.dtype), dequantized=Dequantized(reals, scale, zero_point))
 

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from litekiln.graph.builder import Input
 from litekiln.graph.errors import LayerValidationError, UnsupportedError
+from litekiln.graph.shapes.operands import check
 from litekiln.graph.specs import spec_of
 from litekiln.graph.tensor import Array, DType
 from litekiln.parsers.builder.draft import STORABLE, Draft, check_size
@@ -24,7 +25,6 @@ from litekiln.parsers.builder.extents import (
     Extent,
     Extents,
     Size,
-    broadcast,
     fixed,
     is_fixed,
     product,
@@ -213,6 +213,9 @@ def cast(value: Value, dtype: DType) -> Value:
 
 def checked(value: Value, holds: Value) -> Value:
     """The value, from operators that make the inference fail unless every element of `holds` is true."""
+    if holds.data is not None:
+        check(holds.data.all(), "it would fail at every size")
+        return value
     draft, rows = value.draft, holds.draft.reshape(holds.index, (holds.size,))
     axis = np.zeros(1, np.int32)
     is_broken = apply("LOGICAL_NOT", holds.emit("REDUCE_ALL", [rows, axis], (), keep_dims=False))
@@ -225,7 +228,7 @@ def apply(code: str, first: Value, *others: Operand, **options: Any) -> Value:
     """An elementwise operator, with broadcasting. A number stands for a constant of the first's type."""
     operands = [first, *[other if isinstance(other, Value) else first.like(other) for other in others]]
     check_same_type(operands[code == "SELECT_V2" :])
-    shape = broadcast(*[operand.shape for operand in operands])
+    shape = first.draft.broadcast(*[operand.shape for operand in operands])
     check_size(shape)
     dtype = spec_of(code).output_type or operands[-1].dtype
     constants = [operand.data for operand in operands if operand.data is not None]
@@ -251,7 +254,7 @@ def apply(code: str, first: Value, *others: Operand, **options: Any) -> Value:
         return operands[0]
     curves = _curves(code, operands, shape, options)
     for root, curve in curves.items():
-        if activation := recognise(curve):
+        if activation := recognise(curve, first.draft.family.has_halves):
             return replace(_emit(activation[0], [root], shape, activation[1]), curves=curves)
     result = _emit(code, [operand.with_rank(len(shape)) for operand in operands], shape, options)
     return replace(result, curves=curves)

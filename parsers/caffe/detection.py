@@ -18,7 +18,6 @@ from litekiln.parsers.builder.value import Value, apply
 from litekiln.parsers.source import Node, Translator
 
 _LOWEST = float(np.finfo(np.float32).min)  # the score of a row that holds no detection
-_ROW_LENGTH = 7  # image, class, score, left, top, right, bottom
 
 
 def _prior_sizes(node: Node) -> list[tuple[float, float]]:
@@ -94,16 +93,17 @@ def _class_rows(node: Node, boxes: Value, scores: Value, image: int, label: int)
 
 
 def _best_rows(rows: Value, most: int) -> Value:
-    """The rows with the highest scores in their own order, and then rows of zeros."""
+    """The rows from the highest score down, and then rows of zeros."""
     total = int(rows.shape[0])
-    most = min(most, total) if most > 0 else total
-    scores, positions = top_k(gather(rows, Value.constant(rows.draft, 2), 1), most, 0)
-    positions = apply("SELECT_V2", apply("GREATER", scores, _LOWEST), positions, positions.like(total))
-    ascending = top_k(positions * -1, most, 0)[0] * -1
-    return gather(concatenate([rows, rows.like(np.zeros((1, _ROW_LENGTH)))], 0), ascending, 0)
+    scores, positions = top_k(
+        gather(rows, Value.constant(rows.draft, 2), 1), min(most, total) if most > 0 else total, 0
+    )
+    is_found = unsqueeze(apply("GREATER", scores, _LOWEST), [1])
+    return apply("SELECT_V2", is_found, gather(rows, positions, 0), rows.like(0))
 
 
 def _detection_output(node: Node) -> Value:
+    """Gives rows of image, class, score, left, top, right and bottom."""
     node.ignore("save_output_param", "visualize", "visualize_threshold", "save_file")
     classes, background = node.get("num_classes"), node.get("background_label_id", 0)
     shares_location, images = node.get("share_location", True), int(node.input().shape[0])

@@ -111,6 +111,13 @@ def _dropout(node: Node) -> list[Value]:
     return [node.input(), expand(node.constant(True), node.input().shape)]
 
 
+def _arc_tangent(value: Value) -> Value:
+    if value.data is not None:
+        return value.like(np.arctan(value.data))
+    inputs = [item.stored(value.order) for item in (value, expand(value.like(1), value.shape))]
+    return value.emit("ATAN2", inputs, value.shape, value.order)
+
+
 def _is_infinite(node: Node) -> Value:
     value = node.input()
     below = apply("EQUAL", value, -np.inf if node.get("detect_negative", 1) else np.nan)
@@ -175,6 +182,7 @@ TRANSLATORS: dict[str, Translator] = {
     **{name: partial(_binary, code) for name, code in _BINARY.items()},
     "ArgMax": partial(_arg_extreme, "ARG_MAX"),
     "ArgMin": partial(_arg_extreme, "ARG_MIN"),
+    "Atan": unary(_arc_tangent),
     "Cast": _cast,
     "CastLike": _cast,
     "Celu": _celu,

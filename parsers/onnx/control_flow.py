@@ -28,7 +28,7 @@ def _if(node: Node) -> list[Value]:
     chosen, other = map(_branch_outputs, [node] * 2, graphs, drafts)
     if chosen is None and other is None:
         return node.call(graphs[0], node.draft)  # which raises the reason
-    if other is None or (chosen is not None and _only_squeezes(graphs[0])):
+    if other is None or (chosen and chosen[0].rank < other[0].rank and _only_squeezes(graphs[0])):
         return [checked(value, condition) for value in node.call(graphs[0], node.draft)]
     if chosen is None:
         return [checked(value, apply("LOGICAL_NOT", condition)) for value in node.call(graphs[1], node.draft)]

@@ -72,7 +72,10 @@ def _type_of(value: Value | None) -> TypeProto:
 def _definition(schema: Any, call: NodeProto, operands: list[Value | None]) -> FunctionProto:
     if schema.has_context_dependent_function:
         types = [_type_of(value).SerializeToString() for value in operands]
-        content = schema.get_context_dependent_function(call.SerializeToString(), types)
+        try:
+            content = schema.get_context_dependent_function(call.SerializeToString(), types)
+        except RuntimeError as error:
+            raise ParseError(f"ONNX cannot expand it: {error}") from error
         function = FunctionProto.FromString(content)
     else:
         function = schema.function_body

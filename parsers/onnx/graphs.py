@@ -10,7 +10,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper
 
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.tensor import DType
-from litekiln.parsers.onnx.tensors import TYPES, read_tensor
+from litekiln.parsers.onnx.tensors import TYPES, read_narrow_integers, read_tensor
 from litekiln.parsers.source import SourceGraph, SourceInput, SourceNode
 
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -18,7 +18,16 @@ _PLAIN_KINDS = (AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.FLOATS,
 
 
 def source_graph(graph: GraphProto, version: int, path: Path | None) -> SourceGraph:
-    constants = {tensor.name: partial(read_tensor, tensor, path) for tensor in graph.initializer}
+    otherwise_read = {
+        name for node in graph.node if node.op_type != "DequantizeLinear" for name in node.input
+    }
+    dequantized = {name for node in graph.node for name in node.input} - otherwise_read
+    constants = {
+        tensor.name: partial(
+            read_narrow_integers if tensor.name in dequantized else read_tensor, tensor, path
+        )
+        for tensor in graph.initializer
+    }
     stated = {entry.name: entry.type.tensor_type.elem_type for entry in (*graph.value_info, *graph.output)}
     return SourceGraph(
         nodes=[_source_node(node, version, path) for node in graph.node],

@@ -24,9 +24,10 @@ from litekiln.parsers.onnx.tensors import element_type
 from litekiln.parsers.source import Node, Translator
 
 _RUNTIME = "com.microsoft."
-# These only move the elements of their first input, or take the greatest.
+# These only move the elements of their first input, or choose or interpolate between them.
 _MOVING = """
-DepthToSpace Flatten Gather Identity MaxPool Reshape Slice SpaceToDepth Split Squeeze Transpose Unsqueeze
+DepthToSpace Flatten Gather Identity MaxPool Reshape Resize Slice SpaceToDepth Split Squeeze Transpose
+Unsqueeze
 """
 # ONNX Runtime has each of these as QLinear..., with a scale and a zero point for its input and its output.
 _UNARY = "AveragePool GlobalAveragePool LeakyRelu Sigmoid Softmax"

@@ -20,9 +20,9 @@ def _basis(draft: Draft, length: Extent, bins: Extent, parts: int) -> Value:
     turns = apply("FLOOR_MOD", unsqueeze(counting(draft, length), [1]) * counting(draft, bins), length)
     exact = cast(turns, DType.FLOAT64 if is_fixed([length]) else DType.FLOAT32)
     angles = exact * (2 * math.pi) / length
-    # So that the bins of a real signal that have no imaginary part get none.
-    is_real = apply("EQUAL", apply("FLOOR_MOD", turns * 2, length), 0)
-    cosines, sines = apply("COS", angles), apply("SELECT_V2", is_real, angles.like(0), apply("SIN", angles))
+    cosines, sines = apply("COS", angles), apply("SIN", angles)
+    if angles.data is None:  # float32's sine of half a turn is far from 0
+        sines = apply("SELECT_V2", apply("EQUAL", turns * 2, length), angles.like(0), sines)
     rows = [stack([cosines, sines * -1], -1), stack([sines, cosines], -1)]
     return cast(stack(rows[:parts], 1), DType.FLOAT32)
 

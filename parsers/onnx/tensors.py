@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from litekiln.graph.errors import ParseError, UnsupportedError
+from litekiln.graph.storage import unpack_int4
 from litekiln.graph.tensor import Array, DType
 from litekiln.parsers.builder.draft import check_size
 
@@ -49,6 +51,18 @@ def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:
     if values.size != count or int(entries.get("length", values.nbytes)) != values.nbytes:
         raise ParseError(f"its data file {location!r} is truncated, or does not match its shape")
     return values.reshape(tensor.dims)
+
+
+def read_narrow_integers(tensor: TensorProto, model_path: Path | None) -> Array:
+    """The same for a tensor that is only dequantized, whose 4-bit integers can then be read as int8."""
+    if tensor.data_type not in (TensorProto.INT4, TensorProto.UINT4):
+        return read_tensor(tensor, model_path)
+    check_size(tensor.dims)
+    count, packed = math.prod(tensor.dims), TensorProto()
+    packed.CopyFrom(tensor)
+    packed.data_type, packed.dims[:] = TensorProto.UINT8, [(count + 1) // 2]
+    values = unpack_int4(read_tensor(packed, model_path), count).reshape(tensor.dims)
+    return values if tensor.data_type == TensorProto.INT4 else values & 15
 
 
 def _external_file(location: str, model_path: Path | None) -> Path:

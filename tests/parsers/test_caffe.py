@@ -92,7 +92,7 @@ def test_weights_of_another_network_are_refused(tmp_path):
         load_network(write_caffe(tmp_path, HEADER + layer("Scale", ""), {"y": [noise(5)]}))
 
 
-def test_an_ssd_head_suppresses_overlaps_and_lists_the_best_by_class():
+def test_an_ssd_head_suppresses_overlaps_and_lists_the_best_first():
     text = "".join(
         layer("Input", f"input_param {{ shape {{ dim: {shape} }} }}", name, "")
         for name, shape in [("x", [1, 3, 1, 3]), ("offsets", [1, 12]), ("scores", [1, 9])]
@@ -105,7 +105,7 @@ def test_an_ssd_head_suppresses_overlaps_and_lists_the_best_by_class():
     scores = np.float32([[0.9, 0.5, 0.1, 0.9, 0.4, 0.8, 0.9, 0.6, 0.3]])
     left, right = [0, 0, 1 / 3, 1], [1 / 2, 0, 7 / 6, 1]
     rows = np.float32(
-        [[0, 1, 0.6, *right], [0, 1, 0.5, *left], [0, 2, 0.8, *left], [0, 2, 0.3, *right], [0] * 7]
+        [[0, 2, 0.8, *left], [0, 1, 0.6, *right], [0, 1, 0.5, *left], [0, 2, 0.3, *right], [0] * 7]
     )
     for most in (3, 5):
         whole = text + layer("DetectionOutput", detection % most, "y", "offsets scores priors")

@@ -91,12 +91,23 @@ def test_an_unsupported_operator_in_a_branch_is_named():
     ],
 )
 def test_a_branch_that_cannot_be_written_fails_the_inference_that_takes_it(chosen, other):
-    body = "n = Shape<start=1>(x) c = Equal(n, one) " + if_node(chosen, other)
-    model = onnx_model(body, {"x": noise(2, 1)}, {"one": [1], "cube": noise(2, 2, 2)})
+    body = "h = Slice(x, zero, nine, one) n = Shape<start=1>(h) c = Equal(n, one) "
+    body += if_node(chosen, other).replace("(x", "(h")
+    model = onnx_model(
+        body, {"x": noise(2, 1)}, {"zero": [0], "nine": [9], "one": [1], "cube": noise(2, 2, 2)}
+    )
     network = parse_onnx(with_free_axes(model, 1))
     assert_close(network.run({"x": noise(2, 1)}).values(), [noise(2, 1)[:, 0]])
     with pytest.raises(ExecutionError):
         network.run({"x": noise(2, 3)})
+
+
+def test_a_branch_that_is_not_taken_may_squeeze_a_longer_axis():
+    body = if_node("p = Squeeze(x, one)", "q = ReduceSum<keepdims=0>(x, one)")
+    inputs = {"x": noise(2, 3), "c": np.array(False)}
+    network = parse_onnx(with_free_axes(onnx_model(body, inputs, {"one": [1]}), 1))
+    assert_right_everywhere(network, inputs, [inputs["x"].sum(1)])
+    assert_right_everywhere(network, {"x": noise(2, 1), "c": np.array(True)}, [noise(2, 1)[:, 0]])
 
 
 @pytest.mark.parametrize(("most", "passes"), [(9, 3), (2, 2)])

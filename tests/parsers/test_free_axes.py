@@ -101,6 +101,17 @@ def test_the_file_states_sizes_at_which_the_model_is_valid():
     assert network.input_binding_info("x").info.shape == (1, 4, 8, 1)
 
 
+def test_an_axis_that_allows_one_size_is_fixed_and_a_broadcast_decides_the_stated_sizes():
+    body = "p = Conv<strides=[4,4]>(x, w) r = Reshape(p, rows) c = Concat<axis=2>(r, r) y = Add(c, places)"
+    constants, inputs = (
+        {"w": noise(2, 4, 4, 4), "rows": [0, 2, -1], "places": noise(50)},
+        {"x": noise(3, 4, 20, 20)},
+    )
+    network = parse_onnx(with_free_axes(onnx_model(body, inputs, constants), 0, 1, 2, 3))
+    assert signature(network) == (-1, 4, -1, -1)
+    assert_right_everywhere(network, inputs, onnx_reference(body, inputs, constants))
+
+
 def test_what_needs_a_fixed_size_gets_a_batch_of_one_or_asks_for_a_shape(caplog):
     model = onnx_model("y = Squeeze(x)", IMAGE)
     assert parse_onnx(with_free_axes(model, 0)).output_binding_info("y").info.shape == (4, 7, 6)

@@ -149,7 +149,15 @@ def test_float16_is_computed_in_float32_and_keeps_its_type_at_the_ends():
     model = onnx_model("p = MatMul(x, w) y = Tanh(p)", inputs, {"w": weights})
     model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     expected = np.tanh(inputs["x"].astype(np.float32) @ weights).astype(np.float16)
-    assert_right_everywhere(parse_onnx(model), inputs, [expected], 1e-3)
+    network = parse_onnx(model)
+    assert codes(network) == ["DEQUANTIZE", "CAST", "FULLY_CONNECTED", "TANH", "CAST"]
+    assert_right_everywhere(network, inputs, [expected], 1e-3)
+
+
+def test_gelu_is_recognised_with_float16_constants():
+    body = "a = Div(x, root2) b = Erf(a) d = Add(b, one) e = Mul(x, d) y = Mul(e, half)"
+    constants = {"root2": np.float16(2**0.5), "one": np.float16(1), "half": np.float16(0.5)}
+    assert codes(parse_onnx(onnx_model(body, {"x": np.float16([1])}, constants))) == ["CAST", "GELU"]
 
 
 def _with_function(definition):
@@ -201,6 +209,17 @@ def test_int64_division_fails_rather_than_wrap():
 def test_composed_operators_match_the_reference(name):
     case = COMPOSED[name]
     assert_right_everywhere(parse_onnx(onnx_model(*case)), case[1], onnx_reference(*case))
+
+
+def test_onnx_runtime_s_fused_operators_equal_their_parts():
+    fused = """a = com.microsoft.BiasGelu(x, b) c = com.microsoft.FastGelu(x) e = Atan(x)
+        d = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(x, x)
+        f = com.microsoft.SkipLayerNormalization(x, a, b, b, b)"""
+    parts = """s = Add(x, b) a = Gelu(s) c = Gelu<approximate="tanh">(x) e = Atan(x)
+        t = Transpose<perm=[0,1,3,2]>(x)
+        p = MatMul(x, t) d = Mul(p, half) u = Add(s, a) f = LayerNormalization<epsilon=1e-12>(u, b, b)"""
+    rest = IMAGE, {"b": noise(6), "half": 0.5}, "a c d e f", 20
+    assert_right_everywhere(parse_onnx(onnx_model(fused, *rest)), IMAGE, onnx_reference(parts, *rest))
 
 
 def test_input_shapes():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from litekiln.graph import DType
 from tests.parsers.support import (
@@ -69,7 +70,7 @@ def test_quantize_and_dequantize_pairs_become_integer_operators(kind, zero):
         "b": np.arange(5, dtype=np.int32) * 999,
     }
     network = parse_onnx(with_free_axes(onnx_model(QDQ, IMAGE, constants, opset=19), 0))
-    assert codes(network).count("DEQUANTIZE") == 1
+    assert [codes(network).count(code) for code in ("QUANTIZE", "DEQUANTIZE")] == [1, 1]
     assert weight_types(network) == {DType.of(constants["w"])}
     expected = onnx_reference(QDQ, IMAGE, constants, opset=19)
     assert_right_everywhere(network, IMAGE, expected, 0.21 / np.abs(expected[0]).max())
@@ -78,11 +79,12 @@ def test_quantize_and_dequantize_pairs_become_integer_operators(kind, zero):
 
 def test_linear_operators_stay_in_integers_through_those_that_only_move_elements():
     body = """q = QuantizeLinear(x, fine, zero) c = QLinearConv(q, fine, zero, w, tiny, none, step, zero)
-        p = MaxPool<kernel_shape=[2,2]>(c) f = Flatten(p)
+        p = Slice(c, ones, ends, axes) f = Flatten(p)
         m = QLinearMatMul(f, step, zero, g, tiny, none, coarse, zero)
         y = DequantizeLinear(m, coarse, zero)"""
     constants = {"w": integers(np.int8, 3, 4, 3, 3), "g": integers(np.int8, 27, 4), "none": np.int8(0)}
     constants |= {"zero": np.uint8(120), "fine": 0.03, "step": 0.1, "coarse": 0.2, "tiny": 0.004}
+    constants |= {"ones": [1, 1], "ends": [4, 4], "axes": [2, 3]}
     network = parse_onnx(onnx_model(body, IMAGE, constants, opset=19))
     assert [codes(network).count(code) for code in ("QUANTIZE", "DEQUANTIZE", "CAST")] == [1, 1, 0]
     expected = onnx_reference(body, IMAGE, constants, opset=19)
@@ -139,3 +141,32 @@ def test_four_bit_blocks(block, zero_points):
     )
     weights = (steps - (zeros if zero_points else 8)) * constants["s"].reshape(8, blocks, 1)
     assert_right_everywhere(network, inputs, [inputs["x"] @ np.float32(weights).reshape(8, 64).T], 0.02)
+
+
+def test_four_bit_weights_are_dequantized_by_block():
+    inputs, steps, scales = {"x": noise(2, 4)}, np.arange(-8, 4).reshape(4, 3), positive(2, 3)
+    body = "k = DequantizeLinear<axis=0, block_size=2>(w, s) y = MatMul(x, k)"
+    model = onnx_model(body, inputs, {"s": scales}, opset=21)
+    model.graph.initializer.append(helper.make_tensor("w", TensorProto.INT4, steps.shape, steps.ravel()))
+    assert_right_everywhere(
+        parse_onnx(model), inputs, [inputs["x"] @ np.float32(steps * scales.repeat(2, 0))]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("Add", "q, step, zero"),
+        ("Mul", "q, step, zero"),
+        ("Sigmoid", ""),
+        ("GlobalAveragePool", ""),
+    ],
+)
+def test_onnx_runtime_s_linear_operators_equal_their_float_ones_between_roundings(name, arguments):
+    constants = {"step": 0.05, "zero": np.uint8(100)}
+    operands = ", ".join(filter(None, ["q, step, zero", arguments, "step, zero"]))
+    body = f"q = QuantizeLinear(x, step, zero) r = com.microsoft.QLinear{name}({operands}) "
+    network = parse_onnx(onnx_model(body + "y = DequantizeLinear(r, step, zero)", IMAGE, constants))
+    plain = rounded("x", "a") + f"b = {name}({'a, a' if arguments else 'a'}) " + rounded("b", "y")
+    expected = onnx_reference(plain, IMAGE, constants, opset=19)
+    assert_right_everywhere(network, IMAGE, expected, 0.051 / np.abs(expected[0]).max())

@@ -23,7 +23,7 @@ def arrays(case, kind):
 
 
 @pytest.mark.parametrize(
-    ("suite", "least"), [("pytorch-converted", 82), ("pytorch-operator", 30), ("node", 890), ("simple", 2)]
+    ("suite", "least"), [("pytorch-converted", 82), ("pytorch-operator", 30), ("node", 908), ("simple", 7)]
 )
 def test_every_case_is_right_or_refused(suite, least):
     if not (DATA / "node").is_dir():

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
+from huggingface_hub import hf_hub_download
 
 from benchmarks.parsers import conversion_cost, minilm, onnx_runtime, resnet18
 from litekiln.parsers import load_network
-from tests.parsers.onnx_cases import CASES, each
+from tests.parsers.onnx_cases import CASES, COMPOSED, each
 from tests.parsers.support import assert_close, codes, onnx_model, run_claimed, run_stock
 
 pytestmark = pytest.mark.slow
@@ -32,9 +35,9 @@ def _needs_onnx_runtime():
     pytest.importorskip("onnxruntime")
 
 
-@pytest.mark.parametrize("name", CASES | BEYOND_THE_REFERENCE)
+@pytest.mark.parametrize("name", CASES | COMPOSED | BEYOND_THE_REFERENCE)
 def test_operators(tmp_path, name):
-    case, path = (CASES | BEYOND_THE_REFERENCE)[name], tmp_path / "model.onnx"
+    case, path = (CASES | COMPOSED | BEYOND_THE_REFERENCE)[name], tmp_path / "model.onnx"
     path.write_bytes(onnx_model(*case).SerializeToString())
     assert_close(run_stock(load_network(path), case[1]), onnx_runtime(path).run(None, case[1]))
 
@@ -52,3 +55,14 @@ def test_real_models(tmp_path, name, transposes, gelus):
 def test_converting_takes_under_four_times_the_file_in_memory(tmp_path):
     path, inputs = minilm()
     assert conversion_cost(path, inputs, tmp_path)[1] < 4 * path.stat().st_size
+
+
+def test_minilm_takes_any_length_and_its_quantized_file_is_as_accurate_as_in_onnx_runtime():
+    path, padded = minilm()
+    quantized = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    networks, sessions = ([load(item) for item in (path, quantized)] for load in (load_network, onnx_runtime))
+    for length in (5, 40):
+        inputs = {name: array[:, :length] for name, array in padded.items()}
+        exact, theirs = (session.run(None, inputs)[0] for session in sessions)
+        assert_close(run_claimed(networks[0], inputs, "CpuAcc"), [exact], 1e-4)
+        assert (run_stock(networks[1], inputs)[0] - exact).std() < 1.1 * (theirs - exact).std()
