@@ -20,6 +20,8 @@ from litekiln.parsers import load_as_tflite
 from litekiln.partitioning.backends import compiling_only
 from litekiln.plugin import observe
 
+InputShapes = list[list[int]]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL", help=FORMATS)
@@ -27,12 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shapes",
         action="append",
         type=_input_shapes,
-        help="compile for these input shapes, such as 1,224,224,3:1,10, not the file's; it may be repeated",
+        help="compile for these input shapes, such as 1,224,224,3:1,10; give it twice to cover every size",
     )
     add_delegate_options(parser)
 
 
-def _input_shapes(text: str) -> list[list[int]]:
+def _input_shapes(text: str) -> InputShapes:
     return [[int(size) for size in shape.split(",") if size] for shape in text.split(":")]
 
 
@@ -43,12 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
     cache.require_writable()
     for path in arguments.models:
         content = load_as_tflite(path)
-        with runtime_errors(f"compile {path}"), compiling_only(), observe() as observation:
-            delegate = load_delegate(library_path(), options)
-            interpreter = Interpreter(model_content=content, experimental_delegates=[delegate])
-            for shapes in arguments.shapes or [None]:
-                _allocate(interpreter, shapes)
-        backends = [partition.variant.backend for partition in observation.partitions if partition.variant]
+        with runtime_errors(f"compile {path}"), compiling_only():
+            backends = _compile(content, options, arguments.shapes or [None])
         if others := set(backends).difference(parsed.backends):
             raise ExecutionError(f"{path} could only be prepared for {', '.join(sorted(others))}")
         print(f"{path}: partitions compiled: {len(backends)}")
@@ -56,7 +54,22 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _allocate(interpreter: Any, shapes: list[list[int]] | None) -> None:
+def _compile(content: bytes, options: dict[str, str], all_shapes: list[InputShapes | None]) -> list[str]:
+    """Returns the back end of each compiled partition.
+
+    An application may start at any of the shapes, which then gets a program of its own, and go on to the
+    others, which share a general one.
+    """
+    for first in range(len(all_shapes)):
+        with observe() as observation:
+            delegate = load_delegate(library_path(), options)
+            interpreter = Interpreter(model_content=content, experimental_delegates=[delegate])
+            for shapes in all_shapes[first:] + all_shapes[:first]:
+                _allocate(interpreter, shapes)
+    return [partition.variant.backend for partition in observation.partitions if partition.variant]
+
+
+def _allocate(interpreter: Any, shapes: InputShapes | None) -> None:
     """Allocating prepares the partitions, and that compiles them."""
     if shapes is None:
         for key in interpreter.get_signature_list():

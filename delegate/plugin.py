@@ -28,14 +28,16 @@ from litekiln.kernels.host import CData, address_of, keep_forever, require_execu
 from litekiln.options import Options, idle_options, parse_options
 from litekiln.partitioning.backends import Backends
 from litekiln.partitioning.claim import Claim, decide
+from litekiln.partitioning.history import Histories
 from litekiln.partitioning.partition import Partition
 from litekiln.tflite.abi import constants, ffi
 from litekiln.tflite.context import Context, find_stride, read_fragment, report_error
-from litekiln.tflite.fast_invoke import Dispatcher, native_invoke
+from litekiln.tflite.fast_invoke import Dispatcher, node_functions
 
 _logger = logging.getLogger("litekiln")
 _OK: int = constants.STATUS_OK
 
+_HISTORIES_KEPT = 1024
 _KERNEL_NAME = ffi.new("char[]", b"litekiln")
 
 # What TfLite holds the address of. Daemon threads may still run them while Python exits, so they outlive it.
@@ -56,7 +58,6 @@ class Handover(NamedTuple):
 
     context: Context
     claim: Claim
-    partitions: weakref.WeakSet[Partition]
 
 
 @dataclass
@@ -96,6 +97,8 @@ class Plugin:
         self.address = address_of(self._delegate)
         self._handovers: dict[CData, Handover] = {}  # by the subgraph's TfLiteContext
         self._partition_numbers = itertools.count()
+        # Runtimes up to 2.14 create their partitions anew at each resize, if XNNPACK holds any node.
+        self._histories = functools.lru_cache(_HISTORIES_KEPT)(lambda _subgraph, _fragment: Histories())
         self._is_usable = True
         try:
             self._backends = Backends(options)
@@ -109,14 +112,15 @@ class Plugin:
             return
         try:
             context = Context(subgraph, find_stride(subgraph))
-            claim = decide(context.read(), self.options, context.preview)
+            compiles_each_shape = self._backends.for_free_sizes() is None
+            claim = decide(context.read(), self.options, context.preview, compiles_each_shape)
         except Exception as error:
             if self.options.disable_tflite_runtime_fallback:
                 raise
             _logger.warning("a subgraph stays with TfLite: %s", _describe(error))
             return
         self._report(claim)
-        self._handovers[subgraph] = Handover(context, claim, weakref.WeakSet())
+        self._handovers[subgraph] = Handover(context, claim)
         try:
             context.replace(claim.nodes, self._registration, self._delegate)
         finally:
@@ -124,11 +128,10 @@ class Plugin:
 
     def add_partition(self, subgraph: CData, params: CData) -> Partition:
         """Create one of the partitions that TfLite has made of the nodes being claimed."""
-        context, claim, siblings = self._handovers[subgraph]
-        dispatcher = Dispatcher(self.callbacks.finish)
+        context, claim = self._handovers[subgraph]
+        dispatcher = Dispatcher(self.callbacks)
         partition = Partition(context, claim, read_fragment(params), self._backends, self.options, dispatcher)
-        partition.siblings = siblings
-        siblings.add(partition)
+        partition.histories = self._histories(address_of(subgraph), partition.fragment)
         if observation := _observation.get():
             observation.partitions.append(partition)
         is_timed = observation is not None and observation.is_timed
@@ -149,7 +152,9 @@ class Plugin:
         registration.invoke = self.callbacks.invoke
         if self._backends.generates_code:
             try:
-                registration.invoke = ffi.cast("NodeFunction", native_invoke(self._backends.cache))
+                native = node_functions(self._backends.cache)
+                registration.prepare = ffi.cast("NodeFunction", native["prepare"])
+                registration.invoke = ffi.cast("NodeFunction", native["invoke"])
             except Exception as error:  # then no model's code could be generated either
                 raise CodeGenerationUnavailableError(f"LLVM does not work: {_describe(error)}") from error
         return registration

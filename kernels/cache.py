@@ -51,12 +51,12 @@ class Cache:
     def __init__(
         self, directory: Path | None, size_limit: int = DEFAULT_SIZE_LIMIT, is_published: bool = False
     ) -> None:
-        self.directory, self._size_limit, self._is_published = directory, size_limit, is_published
+        self.directory, self._size_limit, self.is_published = directory, size_limit, is_published
         self._unstored: dict[str, Artifact] = {}  # the most recently used comes last
 
     def fetch(self, key: str, build: Callable[[], Artifact]) -> Artifact:
         """The artifact for `key`, built if need be. Its metadata has been through JSON; see also `blobs`."""
-        name = blobs.digest(f"{compiler_fingerprint()} {key}".encode())
+        name = _name_of(key)
         artifact = self._unstored.pop(name, None)
         if artifact is None:
             if stored := self._load(name):
@@ -69,6 +69,14 @@ class Cache:
         for old in list(self._unstored)[:-ARTIFACTS_IN_MEMORY]:
             self._unstored.pop(old, None)
         return artifact
+
+    def load(self, key: str) -> Artifact | None:
+        """What is on disk for `key`."""
+        return self._load(_name_of(key))
+
+    def save(self, key: str, artifact: Artifact) -> None:
+        """Put it on disk if that can be done, in place of what `key` had."""
+        self._store(_name_of(key), artifact)
 
     def size(self) -> int:
         """The bytes that the cache takes on disk."""
@@ -107,7 +115,7 @@ class Cache:
         blob = blobs.find(path.stem)
         if blob is None:
             blob = blobs.adopt(path.stem, _read_blob(path))
-        elif self._is_published:  # the file must be sound too, since it is for other processes
+        elif self.is_published:  # the file must be sound too, since it is for other processes
             _read_blob(path)
         self._mark_used(path)
         return blob
@@ -126,7 +134,7 @@ class Cache:
                 self._store_blob(path, blob)
             self._write(self.directory / f"{name}.entry", entry)
         except OSError as error:
-            if self._is_published:  # then storing it is the whole point
+            if self.is_published:  # then storing it is the whole point
                 raise
             _logger.info("cannot write to the cache in %s: %s", self.directory, error)
             return False
@@ -164,7 +172,7 @@ class Cache:
     def _mark_used(self, path: Path) -> None:
         with contextlib.suppress(OSError):
             os.utime(path)
-            if self._is_published:
+            if self.is_published:
                 path.chmod(_READABLE_BY_ALL)
 
     def _files(self) -> Iterator[_File]:
@@ -185,6 +193,10 @@ class Cache:
             if total > size_limit:
                 with contextlib.suppress(OSError):
                     os.unlink(file.path)
+
+
+def _name_of(key: str) -> str:
+    return blobs.digest(f"{compiler_fingerprint()} {key}".encode())
 
 
 def _size_on_disk(byte_count: int) -> int:

@@ -124,6 +124,12 @@ class Backends:
                     self.report_failure(name, error)
         return "CpuRef", self._start("CpuRef").compile(computation, key)
 
+    def for_free_sizes(self, failed: Container[str] = ()) -> Backend | None:
+        """The first back end that is not in `failed`, if it compiles one program for all sizes."""
+        name = next(name for name in self.names if name not in failed or name == "CpuRef")
+        backend = self._started.get(name)
+        return backend if backend and backend.takes_free_sizes else None
+
     def report_failure(self, name: str, error: Exception) -> None:
         """Warn of a back end's first failure. Its later ones go to the debug log."""
         level = logging.DEBUG if name in self._warned else logging.WARNING

@@ -21,7 +21,8 @@ from litekiln.options import Options
 TRIAL_SIZES = (256, 4096)
 
 # A rough model of TfLite's own time, in nanoseconds. A fragment must take longer there than its boundary
-# costs: splitting XNNPACK's partition in two, or compiling again whenever the data gives it a new shape.
+# costs: splitting XNNPACK's partition in two or, on a back end with no general programs, compiling again
+# whenever the data gives it a new shape.
 NODE_COST = 100
 MULTIPLY_COST = 0.02
 BYTE_COST = 0.05
@@ -78,6 +79,7 @@ class Claim:
     unpredictable: set[int] = field(default_factory=set)
     costs: dict[int, float] = field(default_factory=dict)
     has_impossible_shapes: bool = False
+    trial_shapes: Mapping[int, Shape] = field(default_factory=dict)  # of the inputs, if not the file's
     lowering: Lowering | None = None  # of the whole subgraph, if it can serve for the first compilation
 
     @property
@@ -92,7 +94,12 @@ class Claim:
         return not self.static.isdisjoint(self.graph.operators[node].outputs)
 
 
-def decide(subgraph: Subgraph, options: Options, preview: Callable[[Sequence[int]], list[Fragment]]) -> Claim:
+def decide(
+    subgraph: Subgraph,
+    options: Options,
+    preview: Callable[[Sequence[int]], list[Fragment]],
+    compiles_each_shape: bool,
+) -> Claim:
     if reason := _reason_to_claim_nothing(subgraph):
         return Claim(subgraph, dict.fromkeys(subgraph.order, reason))
     _find_ends(subgraph.graph, preview(subgraph.order))
@@ -105,7 +112,9 @@ def decide(subgraph: Subgraph, options: Options, preview: Callable[[Sequence[int
         _leave_shared_variables(claim)
         is_strict = options.disable_tflite_runtime_fallback or options.claim_small_fragments
         if not is_strict and not _trial_shapes(subgraph.graph, 1):  # placeholder sizes say nothing of costs
-            _leave_small_fragments(claim, preview([n for n in claim.nodes if not claim.is_static(n)]))
+            _leave_small_fragments(
+                claim, preview([n for n in claim.nodes if not claim.is_static(n)]), compiles_each_shape
+            )
         _leave_shared_constants(claim)
         _warn_of_refused_user_operators(claim)
     return claim
@@ -160,7 +169,7 @@ def _trial_shapes(graph: Graph, size: int) -> dict[int, Shape]:
 def _try_nodes(subgraph: Subgraph, options: Options, shapes: Mapping[int, Shape]) -> Claim:
     """Lower each node at these input shapes. Those that can be lowered are supported."""
     lowering = Lowering(subgraph.graph, shapes)
-    claim = Claim(subgraph, lowering=None if shapes else lowering)
+    claim = Claim(subgraph, trial_shapes=shapes, lowering=None if shapes else lowering)
 
     def free_axes(tensor: int) -> int:
         return (subgraph.graph.tensors[tensor].signature or ()).count(-1)
@@ -227,7 +236,7 @@ def _leave_shared_variables(claim: Claim) -> None:
             claim.refusals[node] = "it shares a variable with other nodes, in a graph that is split"
 
 
-def _leave_small_fragments(claim: Claim, fragments: Sequence[Fragment]) -> None:
+def _leave_small_fragments(claim: Claim, fragments: Sequence[Fragment], compiles_each_shape: bool) -> None:
     subgraph = claim.subgraph
     left = set(claim.refusals)
     # Beside these, XNNPACK may run a fragment with no boundary. Beside the others, claiming costs no time.
@@ -240,7 +249,8 @@ def _leave_small_fragments(claim: Claim, fragments: Sequence[Fragment]) -> None:
             continue
         after = {reader for tensor in fragment.outputs for reader in subgraph.readers[tensor]} & left
         cost = sum(claim.costs[node] for node in fragment.nodes)
-        if cost < RECOMPILING_COST and not claim.unpredictable.isdisjoint(fragment.inputs):
+        recompiles = compiles_each_shape and not claim.unpredictable.isdisjoint(fragment.inputs)
+        if recompiles and cost < RECOMPILING_COST:
             reason = "its fragment is too small to pay for compiling each shape that the data gives it"
         elif cost < BOUNDARY_COST and after and not joinable.isdisjoint(before | after):
             reason = "its fragment is too small to pay for its boundary"

@@ -110,7 +110,7 @@ class Context:
         return address_of(self._tensor(index).data)
 
     def folded_bytes(self, index: int) -> bytes | None:
-        """The values that `fold` stored, if it could."""
+        """The values that `publish` stored, if it could."""
         tensor = self._tensor(index)
         is_folded = tensor.allocation_type == constants.ALLOCATION_FOLDED and tensor.data
         return _copy(tensor.data, tensor.bytes) if is_folded else None
@@ -126,7 +126,21 @@ class Context:
         """Let the tensor be resized during an inference. TfLite then prepares the nodes behind it again."""
         self._leave_arena(index, constants.ALLOCATION_DYNAMIC)
 
-    def fold(self, index: int, values: Array) -> None:
+    def publish(self, index: int, shape: Shape, values: Array | None, is_running: bool) -> None:
+        """Tell TfLite an output's shape, and its values if they are known before the inference."""
+        if values is not None:
+            self._fold(index, values)
+            return
+        tensor = self._tensor(index)
+        if tensor.allocation_type == constants.ALLOCATION_FOLDED:  # its readers must now wait for the run
+            tensor.allocation_type = constants.ALLOCATION_DYNAMIC
+        if not is_running:
+            self.resize(index, shape)
+        elif self.shape(index) != shape or (all(shape) and not self.data(index)):
+            self.make_dynamic(index)
+            self.resize(index, shape)
+
+    def _fold(self, index: int, values: Array) -> None:
         """Fill a tensor now, as TfLite's own SHAPE does, so that its readers can prepare with it."""
         tensor = self._tensor(index)
         if tensor.allocation_type == constants.ALLOCATION_DYNAMIC:

@@ -1,16 +1,20 @@
-"""The native `invoke`: while a partition's shapes stay as they were prepared, an inference runs no Python.
+"""The native `prepare` and `invoke`: while one of a partition's programs suits its inputs, no Python runs.
 
-A node's `user_data` points to a `Dispatcher`, which leads to the `FastPath` of the current program. Anything
-unexpected, and any failure, goes to Python's `invoke` instead. `fast_invoke.h` declares the records, and
-`emit_invoke.py` writes the code.
+A node's `user_data` points to a `Dispatcher`, which lists a `FastPath` for each program. `prepare` selects
+the first that suits the inputs, and resizes the outputs. So does `invoke`, if the inputs have changed since.
+A miss, and any failure, goes to Python. `fast_invoke.h` declares the records, and `emit_invoke.py` writes
+the code.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from litekiln.graph.tensor import Shape
+import numpy as np
+
+from litekiln.graph.extents import current
+from litekiln.graph.tensor import Array, DType, Shape
 from litekiln.kernels.backend import Entry
 from litekiln.kernels.cache import Cache
 from litekiln.kernels.host import CData, address_of
@@ -19,48 +23,90 @@ from litekiln.tflite.fast_invoke_h import ffi
 
 if TYPE_CHECKING:
     from litekiln.kernels.llvm.function import Module
+    from litekiln.tflite.size_plan import SizePlan
+
+
+class KnownTensor(NamedTuple):
+    """What is known of a tensor before any inference. In a general program, any number may be an Extent."""
+
+    shape: Shape
+    dtype: DType
+    values: Array | None = None  # if they were computed from shapes; an array of objects if any is an Extent
+
+    @property
+    def current_values(self) -> Array | None:
+        if self.values is None or self.values.dtype != object:
+            return self.values
+        return np.array([current(value) for value in self.values.flat], np.int64).astype(self.dtype.numpy)
+
+
+class Expectation:
+    """A known tensor as native code reads it. The record only points to these arrays."""
+
+    def __init__(self, known: KnownTensor) -> None:
+        self.known = known
+        self.dims = int_array([current(extent) for extent in known.shape])
+        values = known.current_values
+        self.values = ffi.NULL if values is None else ffi.new("char[]", values.tobytes())
+        self.value_bytes = 0 if values is None else values.nbytes
 
 
 class FastPath:
-    """Runs `entry` on the first `argument_count` of these tensors, if all of them have these shapes."""
+    """Runs `entry` on the tensors `arguments`, if the inputs are as they are known to be."""
 
     def __init__(
-        self, entry: Entry, tensors: Sequence[tuple[int, Shape]], argument_count: int, stride: int
+        self,
+        entry: Entry,
+        inputs: Mapping[int, KnownTensor],
+        outputs: Mapping[int, KnownTensor],
+        arguments: Sequence[int],
+        stride: int,
     ) -> None:
-        # The record only points to these arrays, so they are kept here.
-        self._dims = [int_array(shape) for _, shape in tensors]
-        self._guards = ffi.new("Guard[]", len(tensors))
-        self._addresses = ffi.new("void *[]", len(tensors))
-        for guard, (index, _), dims in zip(self._guards, tensors, self._dims, strict=True):
-            guard.tensor_offset, guard.dims = index * stride, dims
+        tensors = [*inputs.items(), *outputs.items()]
+        self.expectations = [Expectation(known) for _, known in tensors]
+        records = [
+            (index * stride, expectation.dims, expectation.values, expectation.value_bytes)
+            for (index, _), expectation in zip(tensors, self.expectations, strict=True)
+        ]
+        self._arrays = {
+            "expectations": ffi.new("Expectation[]", records),
+            "argument_offsets": ffi.new("int64_t[]", [index * stride for index in arguments]),
+            "addresses": ffi.new("void *[]", len(arguments)),
+        }
         fields = {
             "function": ffi.cast("void *", entry.function),
             "state": ffi.cast("void *", entry.state),
-            "guards": self._guards,
-            "guard_count": len(tensors),
-            "argument_count": argument_count,
-            "addresses": self._addresses,
+            "input_count": len(inputs),
+            "expectation_count": len(tensors),
+            "argument_count": len(arguments),
         }
-        self.record = ffi.new("FastPath *", fields)
+        self.record = ffi.new("FastPath *", fields | self._arrays)
+
+    def follow_sizes(self, plan: SizePlan) -> None:
+        """Have the expectations, and the program, follow the inputs' free sizes."""
+        self._size_plan = plan  # kept while the record points to it
+        self.record.size_plan = plan.record
 
 
 class Dispatcher:
-    """Sends a partition's inferences down a fast path or to `finish`, and limits their threads."""
+    """Sends a partition's inferences down a fast path or to Python, and limits their threads."""
 
-    def __init__(self, finish: CData) -> None:
-        self._record = ffi.new("Dispatcher *", {"finish": finish, "least_threads": 1, "most_threads": 1})
-        self._fast_path: FastPath | None = None  # kept while the record points to it
+    def __init__(self, callbacks: CData) -> None:
+        self._record = ffi.new("Dispatcher *", {"least_threads": 1, "most_threads": 1})
+        self._record.prepare, self._record.finish = callbacks.prepare, callbacks.finish
         self.address = address_of(self._record)
+        self.set_paths([])
 
-    def open(self, fast_path: FastPath) -> None:
-        self.close()
-        self._fast_path = fast_path
-        self._record.fast_path = fast_path.record
+    @property
+    def selected(self) -> FastPath | None:
+        """The path that native code has selected since the last `set_paths`."""
+        return next((path for path in self._paths if path.record == self._record.selected), None)
 
-    def close(self) -> None:
-        """Send every inference to Python."""
-        self._record.fast_path = ffi.NULL
-        self._fast_path = None
+    def set_paths(self, paths: Sequence[FastPath]) -> None:
+        """Let native code select among these, the earlier ones first."""
+        self._paths = list(paths)  # kept, like the array, while the record points to them
+        self._array = ffi.new("FastPath *[]", [path.record for path in paths])
+        self._record.selected, self._record.paths, self._record.path_count = ffi.NULL, self._array, len(paths)
 
     def limit_threads(self, least: int, most: int) -> None:
         self._record.least_threads, self._record.most_threads = least, most
@@ -70,20 +116,20 @@ class Dispatcher:
         return int(min(max(wanted, self._record.least_threads), self._record.most_threads))
 
 
-_native_invoke = 0
+_node_functions: dict[str, int] = {}
 
 
-def native_invoke(cache: Cache) -> int:
-    """The address of `int invoke(TfLiteContext *, TfLiteNode *)`, which serves every partition."""
-    global _native_invoke
-    if not _native_invoke:
+def node_functions(cache: Cache) -> dict[str, int]:
+    """The addresses of "prepare" and "invoke", which serve every partition."""
+    if not _node_functions:
         from litekiln.kernels.llvm.jit import cached_library
 
-        _native_invoke = cached_library(cache, "fast invoke", _emit_invoke).keep_forever().address("invoke")
-    return _native_invoke
+        library = cached_library(cache, "fast invoke", _emit_node_functions).keep_forever()
+        _node_functions.update({name: library.address(name) for name in ("prepare", "invoke")})
+    return _node_functions
 
 
-def _emit_invoke() -> Module:
-    from litekiln.tflite.emit_invoke import emit_invoke  # a warm start needs no generator
+def _emit_node_functions() -> Module:
+    from litekiln.tflite.emit_invoke import emit_node_functions  # a warm start needs no generator
 
-    return emit_invoke()
+    return emit_node_functions()

@@ -5,7 +5,7 @@ import pytest
 from litekiln.cli.main import main
 from litekiln.kernels.cpu.targets.catalogue import TARGETS
 from litekiln.kernels.llvm import jit
-from tests.delegate.models import quantized_network
+from tests.delegate.models import quantized_network, start
 from tests.support import assert_conforms, model_bytes, seeded_inputs
 
 GRAPH = quantized_network()
@@ -47,3 +47,21 @@ def test_bad_arguments_are_one_line(model, tmp_path, capsys, arguments, message)
     assert main(["compile", model, "--cache-dir", str(tmp_path / "cache"), *arguments]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_two_shapes_cover_every_size(tmp_path, monkeypatch):
+    builder, x = start((2, 3, 4))  # the file marks no axis as free
+    graph, model, cache = (
+        builder.finish([builder.add("NEG", [x])]),
+        tmp_path / "model.tflite",
+        tmp_path / "cache",
+    )
+    model.write_bytes(model_bytes(graph))
+    assert (
+        main(["compile", str(model), "--cache-dir", str(cache), "--shapes", "2,5,6", "--shapes", "2,7,9"])
+        == 0
+    )
+    monkeypatch.delattr(jit, "_verified")
+    for sizes in ([(2, 5, 6), (2, 5, 30), (2, 11, 3)], [(2, 7, 9), (2, 8, 9)]):
+        steps = [seeded_inputs(graph, shapes=[shape], count=1)[0] for shape in sizes]
+        assert_conforms("CpuAcc", graph, steps, options={"cache-dir": str(cache)})

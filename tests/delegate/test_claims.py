@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from litekiln.graph.model import Blockwise, Model, Operator, Signature, Tensor
 from litekiln.graph.tensor import DType, Quantization, TensorInfo
+from litekiln.kernels.cpu.backend import CpuBackend
 from litekiln.lowering.graph_lowering import Lowering
 from litekiln.partitioning import claim
 from litekiln.plugin import observe
@@ -96,7 +97,8 @@ def test_nodes_behind_a_dynamic_tensor_follow_its_shape(backend):
     assert_conforms(backend, behind_where(), steps, unclaimed=["WHERE"])
 
 
-def test_a_small_fragment_is_not_compiled_for_each_shape_of_the_data():
+def test_a_small_fragment_is_not_compiled_for_each_shape_of_the_data(monkeypatch):
+    monkeypatch.setattr(CpuBackend, "takes_free_sizes", False)
     assert_refused(behind_where(), "compiling each shape")
 
 

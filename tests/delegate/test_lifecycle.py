@@ -1,10 +1,8 @@
 """Resizing, failures after the claim, and the lifetimes of delegates and interpreters."""
 
-import contextlib
 import ctypes
 import gc
 import itertools
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,7 +23,7 @@ from litekiln.tflite import fast_invoke
 from tests.delegate.models import integers, quantized_network, split_network, start
 from tests.support import model_bytes, seeded_inputs
 from tests.support.case import assert_matches
-from tests.support.host import delegated, logged_warnings, make_delegate, oracle, run_steps
+from tests.support.host import delegated, logged_warnings, make_delegate, oracle, python_calls, run_steps
 
 GRAPH = quantized_network()
 MODEL, STEPS = model_bytes(GRAPH), seeded_inputs(GRAPH)
@@ -42,17 +40,6 @@ def at_size(height, width=8):
     return seeded_inputs(GRAPH, shapes=[(1, height, width, 16)], count=1)
 
 
-@contextlib.contextmanager
-def python_calls():
-    """The names of the Python functions that run inside the block."""
-    names = []
-    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
-    try:
-        yield names
-    finally:
-        sys.setprofile(None)
-
-
 def test_even_the_first_inference_runs_no_python():
     interpreter = delegated(model_bytes(split_network()))
     interpreter.allocate_tensors()
@@ -61,25 +48,29 @@ def test_even_the_first_inference_runs_no_python():
     assert names == ["__exit__", "python_calls"]
 
 
-def test_a_shape_seen_before_is_not_even_lowered():
+@pytest.fixture
+def compiling_each_shape(monkeypatch):
+    monkeypatch.setattr(CpuBackend, "takes_free_sizes", False)
+
+
+def test_a_shape_seen_before_is_prepared_with_no_python(compiling_each_shape):
     interpreter = delegated(MODEL)
     assert_right(interpreter, at_size(8) + at_size(3))
     with python_calls() as names:
         assert_right(interpreter, at_size(8) + at_size(3))
-    assert "prepare" in names
-    assert "_compile" not in names
+    assert not {"prepare", "_select"} & set(names)
 
 
-def test_old_shapes_are_dropped_and_come_back_from_the_cache(monkeypatch):
+def test_old_shapes_are_dropped_and_come_back_from_the_cache(monkeypatch, compiling_each_shape):
     monkeypatch.setattr(partition, "VARIANTS_KEPT", 2)
     with observe() as observation:
         interpreter = delegated(MODEL)
     programs = []
-    for height in (2, 3, 4, 5):
+    for height in (3, 2, 3, 5):  # going back to 3 takes no Python, and still counts as a use
         assert_right(interpreter, at_size(height))
         programs.append(weakref.ref(observation.partitions[0].variant.program))
     gc.collect()
-    assert [program() is not None for program in programs] == [False, False, True, True]
+    assert [program() is not None for program in programs] == [True, False, True, True]
     with python_calls() as names:
         assert_right(interpreter, at_size(2))
     assert "compile_object" not in names
@@ -147,7 +138,7 @@ def test_a_failure_after_the_claim_gives_right_outputs_and_one_warning(monkeypat
         (plugin, "find_stride", 1),
         (plugin, "decide", 1),
         (lowering, "infer_shapes", 3),
-        (plugin, "native_invoke", 1),
+        (plugin, "node_functions", 1),
     ],
 )
 def test_a_failure_before_the_claim_gives_right_outputs(monkeypatch, owner, name, count):

@@ -114,8 +114,8 @@ def test_a_fork_waits_for_a_thread_that_is_importing_lowering_or_in_llvm(tmp_pat
         sys.settrace(trace)
         load()
 
-    # Two imports, and the body of a cached property.
-    for name in ("litekiln.plugin", "litekiln.kernels.cpu.compiler", "_digest"):
+    # Two imports, and the work on a partition.
+    for name in ("litekiln.plugin", "litekiln.kernels.cpu.compiler", "digest_nodes"):
         thread = threading.Thread(target=stall_at, args=[name])
         thread.start()
         assert inside.acquire(timeout=60)
@@ -138,8 +138,8 @@ def test_a_fork_waits_for_a_thread_that_is_importing_lowering_or_in_llvm(tmp_pat
 
 def test_a_signal_while_a_fork_waits_reaches_the_parent_alone():
     script = """
-    from litekiln.partitioning.partition import Partition
-    inside, parent, lower = threading.Event(), os.getpid(), Partition._lower
+    from litekiln.partitioning.source import PartitionSource
+    inside, parent, lower = threading.Event(), os.getpid(), PartitionSource.lower
 
     def interrupt_the_fork(*arguments):
         inside.set()
@@ -148,7 +148,7 @@ def test_a_signal_while_a_fork_waits_reaches_the_parent_alone():
         os.kill(parent, signal.SIGINT)
         return lower(*arguments)
 
-    Partition._lower = interrupt_the_fork
+    PartitionSource.lower = interrupt_the_fork
     threading.Thread(target=lambda: check(delegated(model))).start()
     inside.wait()
     try:
@@ -180,7 +180,7 @@ def test_a_handlers_exception_reaches_the_application_from_every_stage():
 
     signal.signal(signal.SIGTERM, handler)
     # An `except OSError` or `except Exception` would take some of these for their own.
-    stages = ["<module>", "create", "decide", "init", "_lower", "fetch", "offer", "compile_object", "release"]
+    stages = ["<module>", "create", "decide", "init", "lower", "fetch", "offer", "compile_object", "release"]
     errors = [TimeoutError(), SystemExit(0), KeyboardInterrupt(), ValueError()]
     for stage, error in zip(stages, errors * 3):
         signal_at(stage)
@@ -217,8 +217,8 @@ def test_a_handlers_exception_reaches_the_application_from_every_stage():
 def test_handlers_run_on_time_and_keep_their_settings():
     script = """
     import faulthandler, tempfile
-    from litekiln.partitioning.partition import Partition
-    events, lower = [], Partition._lower
+    from litekiln.partitioning.source import PartitionSource
+    events, lower = [], PartitionSource.lower
 
     def signal_and_lower(*arguments):
         signal.raise_signal(signal.SIGUSR1)
@@ -233,7 +233,7 @@ def test_handlers_run_on_time_and_keep_their_settings():
     signal.signal(signal.SIGUSR2, lambda *_: None)
     dump = tempfile.TemporaryFile()
     faulthandler.register(signal.SIGUSR2, dump, chain=True)  # a native handler in front of Python's
-    Partition._lower = signal_and_lower
+    PartitionSource.lower = signal_and_lower
     check(delegated(model))
     signal.raise_signal(signal.SIGUSR2)
     print(*events, signal.getsignal(signal.SIGUSR1).name, dump.tell() > 0)

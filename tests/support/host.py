@@ -2,6 +2,7 @@
 
 import contextlib
 import logging.handlers
+import sys
 
 import numpy as np
 
@@ -89,3 +90,14 @@ def logged_warnings():
     finally:
         logging.getLogger("litekiln").removeHandler(handler)
         messages += map(handler.format, handler.buffer)
+
+
+@contextlib.contextmanager
+def python_calls():
+    """The names of the Python functions that run inside the block."""
+    names = []
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        yield names
+    finally:
+        sys.setprofile(None)
