@@ -10,6 +10,7 @@ from litekiln.kernels.ir.expression import load
 from tests.kernels.layers import concatenated, random_chain, sliced
 from tests.kernels.small_caches import eager_threads, small_caches
 from tests.kernels.support import Sketch, assert_all_equal
+from tests.kernels.wide_vectors import WIDE, wide_vectors
 
 FLOAT32, INT8 = DType.FLOAT32, DType.INT8
 both_types = pytest.mark.parametrize("dtype", [FLOAT32, INT8], ids=str)
@@ -66,6 +67,12 @@ def test_chains_are_right_in_bands_and_image_by_image(seed):
     targets = runnable_targets()
     with small_caches(), eager_threads():
         assert_right_on_any_threads(random_chain(seed), targets[seed % len(targets)])
+
+
+@pytest.mark.parametrize("seed", [1, 4, 6])
+def test_chains_are_right_with_sixteen_lanes_on_any_processor(seed):
+    with wide_vectors(), small_caches(), eager_threads():
+        assert_right_on_any_threads(random_chain(seed), WIDE)
 
 
 def test_the_random_chains_reach_every_kind_of_step():
