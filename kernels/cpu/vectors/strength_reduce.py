@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,10 @@ class Clamped:
     offset: int
     low: int
     high: int
+
+    @cached_property
+    def unclamped(self) -> Expr:
+        return self.value + self.offset
 
 
 def peel_clamps(root: Expr) -> Clamped:
