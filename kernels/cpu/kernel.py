@@ -10,17 +10,20 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from litekiln.graph.extents import same
 from litekiln.graph.tensor import Array, DType
 from litekiln.kernels.cpu.planning.memory import Location, Memory
 from litekiln.kernels.cpu.runtime.abi_h import ffi
+from litekiln.kernels.cpu.targets.element_types import register_type
 from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import USES_CHECK, Expr
 from litekiln.kernels.ir.traversal import buffers_read
 from litekiln.kernels.llvm.function import Function, Module
 from litekiln.kernels.llvm.structs import Record
-from litekiln.kernels.llvm.values import I64, POINTER, VOID, Type, Value
+from litekiln.kernels.llvm.values import I64, POINTER, VOID, Type, Value, literal
 from litekiln.kernels.status import StatusTable
 
 STATUS = Buffer((1,), DType.INT32)  # where a failed check leaves its number
@@ -84,6 +87,8 @@ class Kernel:
         self._arguments: list[Argument] = []
         self._pointers: dict[Buffer, Value] = {}
         self.code.load_size = functools.cache(self.number)
+        self.origins: dict[Buffer, int] = {}  # the element that a storage's pointer is at, if not the first
+        self._factors: dict[Expr, int] = {}  # each one's position among the arguments
 
     def number(self, value: int) -> Value:
         return self._argument(value, I64)
@@ -102,6 +107,25 @@ class Kernel:
                 self._argument(storage, POINTER) if location is None else self._locate(storage, location)
             )
         return self._pointers[storage]
+
+    def move_origin(self, storage: Buffer, element: int) -> None:
+        """Have a storage's pointer start at `element`, so that slices that differ only in that share code."""
+        distance = self.number(element * storage.dtype.size)
+        self._pointers[storage] = self.code.offset(self.pointer(storage), distance)
+        self.origins[storage] = element
+
+    def pass_factors(self, factors: Iterable[Expr]) -> None:
+        """Make arguments of these 32-bit constants, so that layers that differ only in them share code."""
+        for factor in factors:
+            self._factors[factor] = len(self._arguments)
+            self._arguments.append(np.array(factor.detail, factor.dtype.numpy).view(np.int32).item())
+
+    def constant(self, part: Expr) -> Value:
+        """The scalar value of a constant expression."""
+        kind = register_type(part.dtype)
+        if part in self._factors:
+            return self.code.load_fixed(kind, self._table, 8 * self._factors[part])
+        return literal(kind, part.detail)
 
     def _locate(self, storage: Buffer, location: Location) -> Value:
         code, size = self.code, storage.dtype.size

@@ -63,9 +63,10 @@ class Function:
         return f"{prefix}{self._count}"
 
     def _effect(self, kind: Type, instruction: str) -> Value:
-        value = Value(kind, self._name("%v"))
-        self._lines.append(instruction if kind is VOID else f"{value.text} = {instruction}")
-        return value
+        self._count += 1
+        name = f"%v{self._count}"
+        self._lines.append(instruction if kind is VOID else f"{name} = {instruction}")
+        return Value(kind, name)
 
     def _pure(self, kind: Type, instruction: str) -> Value:
         value = self._known.get(instruction)
@@ -117,8 +118,7 @@ class Function:
 
     def reinterpret(self, value: Value, scalar: Type) -> Value:
         """The same bits, as however many `scalar` they make."""
-        lanes = max(value.type.lanes, 1) * value.type.bits // scalar.bits
-        kind = scalar.vector(lanes if value.type.lanes or lanes > 1 else 0)
+        kind = _reinterpreted(value.type, scalar)
         return value if kind is value.type else self._pure(kind, f"bitcast {value} to {kind.text}")
 
     def freeze(self, value: Value) -> Value:
@@ -230,7 +230,7 @@ class Function:
         if isinstance(byte_count, int):
             if not byte_count:
                 return pointer
-            byte_count, scale = literal(I64, byte_count * scale), 1
+            return self._pure(POINTER, f"getelementptr i8, ptr {pointer.text}, i64 {byte_count * scale}")
         instruction = f"getelementptr [{scale} x i8], {pointer}, {byte_count}"
         return self._pure(POINTER.vector(byte_count.type.lanes), instruction)
 
@@ -294,11 +294,10 @@ class Function:
 
     def _call(self, callee: str | Value, result: Type, args: Sequence[Value]) -> str:
         if isinstance(callee, str):
-            self.declarations.add(
-                f"declare {result.text} @{callee}({', '.join(arg.type.text for arg in args)})"
-            )
+            self.declarations.add(_declaration(callee, result, tuple([arg.type for arg in args])))
         target = f"@{callee}" if isinstance(callee, str) else callee.text
-        return f"call {result.text} {target}({', '.join(map(str, args))})"
+        operands = ", ".join([f"{arg.type.text} {arg.text}" for arg in args])
+        return f"call {result.text} {target}({operands})"
 
     # Control flow
 
@@ -417,6 +416,17 @@ class Function:
 
 def as_value(index: Index) -> Value:
     return literal(I64, index) if isinstance(index, int) else index
+
+
+@cache
+def _reinterpreted(kind: Type, scalar: Type) -> Type:
+    lanes = max(kind.lanes, 1) * kind.bits // scalar.bits
+    return scalar.vector(lanes if kind.lanes or lanes > 1 else 0)
+
+
+@cache
+def _declaration(callee: str, result: Type, parameters: tuple[Type, ...]) -> str:
+    return f"declare {result.text} @{callee}({', '.join(kind.text for kind in parameters)})"
 
 
 @cache

@@ -4,29 +4,25 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 
-class Type(NamedTuple):
-    text: str
-    element: str
-    bits: int  # of one element
-    lanes: int  # 0 for a scalar
+class Type:
+    """There is one object for each type, so `is` compares them."""
 
-    @property
-    def is_float(self) -> bool:
-        return self.element in ("half", "float", "double")
+    def __init__(self, element: str, bits: int, lanes: int) -> None:
+        self.element = element
+        self.bits = bits  # of one element
+        self.lanes = lanes  # 0 for a scalar
+        self.text = f"<{lanes} x {element}>" if lanes else element
+        self.is_float = element in ("half", "float", "double")
+        short = "p0" if element == "ptr" else f"{'f' if self.is_float else 'i'}{bits}"
+        self.suffix = f"v{lanes}{short}" if lanes else short  # as in the name of an overloaded intrinsic
 
     @property
     def scalar(self) -> Type:
         return self.vector(0)
-
-    @property
-    def suffix(self) -> str:
-        """How the name of an overloaded intrinsic spells this type."""
-        element = "p0" if self.element == "ptr" else f"{'f' if self.is_float else 'i'}{self.bits}"
-        return f"v{self.lanes}{element}" if self.lanes else element
 
     def vector(self, lanes: int) -> Type:
         """`lanes` of this type's element; 0 gives the scalar."""
@@ -35,7 +31,7 @@ class Type(NamedTuple):
 
 @cache
 def _type(element: str, bits: int, lanes: int) -> Type:
-    return Type(f"<{lanes} x {element}>" if lanes else element, element, bits, lanes)
+    return Type(element, bits, lanes)
 
 
 def integer(bits: int) -> Type:
@@ -47,7 +43,8 @@ F16, F32, F64 = _type("half", 16, 0), _type("float", 32, 0), _type("double", 64,
 POINTER, VOID = _type("ptr", 64, 0), _type("void", 0, 0)
 
 
-class Value(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen class is slow to make
+class Value:
     type: Type
     text: str
 

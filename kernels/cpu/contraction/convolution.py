@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,9 +18,10 @@ from litekiln.kernels.cpu.vectors.evaluator import Point, Position, Vectors
 from litekiln.kernels.cpu.vectors.stores import Store
 from litekiln.kernels.cpu.vectors.strength_reduce import Form
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.ir.expression import Expr, axes, axis
+from litekiln.kernels.ir.expression import INT32, USES_TOTAL, Expr, axes, axis
+from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.primitives import Contract
-from litekiln.kernels.ir.traversal import substitute
+from litekiln.kernels.ir.traversal import substitute, walk
 from litekiln.kernels.llvm.function import Index
 from litekiln.kernels.llvm.values import Value
 
@@ -110,6 +112,12 @@ class Convolution:
     def has_batched_weights(self) -> bool:
         return not same(self.contract.weights.shape[0], 1)
 
+    def fold_factors(self) -> None:
+        """Move the fitted requantization's factors into the weights, if those have the bits to spare."""
+        is_widened = self.contract.weights.dtype.size == 1 and self.dot.weights.size == 2
+        if self.weights is not None and is_widened:
+            self.weights *= self.epilogue.take_factors()[:, None].astype(self.weights.dtype)
+
     def channels_in(self, planes: range) -> int:
         return min(self.channels - planes.start * self.lanes, len(planes) * self.lanes)
 
@@ -151,6 +159,27 @@ def _weight_matrix(contract: Contract) -> Array:
     return np.asarray(matrix.astype(np.int16) - np.int16(contract.weight_zero))
 
 
+def _scales_in(epilogue: Expr) -> list[Expr]:
+    """The constants that come from a layer's own quantization: factors that no shift could stand for.
+
+    The offset after an integer product of that kind is one too.
+    """
+    scales = []
+    for part in _values_in(epilogue):
+        if part.op in (Op.MULTIPLY, Op.ADD) and part.dtype.size == 4 and part.args[1].is_constant:
+            number = part.args[1].detail
+            is_scale = part.op is Op.MULTIPLY and abs(math.frexp(number)[0]) != 0.5
+            is_offset = part.op is Op.ADD and part.args[0].op is Op.ADD and part.dtype is INT32
+            if is_scale or is_offset:
+                scales.append(part.args[1])
+    return list(dict.fromkeys(scales))
+
+
+def _values_in(root: Expr) -> list[Expr]:
+    """The nodes that depend on data. The others are addresses."""
+    return [part for part in walk(root) if part.has_load or part.uses & USES_TOTAL]
+
+
 class Finisher:
     """Emits the epilogue of one kind of tile. Make it before the kernel's loops."""
 
@@ -160,6 +189,7 @@ class Finisher:
         address, value = convolution.roots(kind.form)
         kernel.pointer(storage)
         kernel.prepare_for([value])
+        kernel.pass_factors(_scales_in(value))
         self._store = Store(Vectors(kernel, convolution.lanes), storage, address, value)
 
     def finish(self, corner: Corner, runs: Sequence[Sequence[Sum]]) -> None:

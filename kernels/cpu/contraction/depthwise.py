@@ -57,6 +57,7 @@ class _DepthwisePlan:
 
 
 def emit_depthwise(convolution: Convolution, most_rows: int) -> list[Task]:
+    convolution.fold_factors()
     tiles = [range(plane, plane + 1) for plane in range(convolution.plane_count)]
     kinds, start = convolution.tile_kinds(tiles, is_epilogue_negligible=False)
     shapes = list(dict.fromkeys(slots for pixel in range(2) for _, slots in _cover(convolution, pixel)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from litekiln.graph.tensor import Array
@@ -84,6 +86,15 @@ class Epilogue:
             return False
         is_by_channel = len(scaling.detail.mantissas) == 1 or scaling.args[1] is self._channel
         return is_by_channel and scaling.args[0] is self._biased and can_fit(scaling.detail)
+
+    def take_factors(self) -> Array:
+        """What to multiply each channel's weights by, so that no form needs a factor. Call it first."""
+        if self._fit is None or not self._fit.factor.all():
+            return np.ones(self._channels, np.int64)
+        factors = self._fit.factor
+        self._start = self._start * factors
+        self._fit = replace(self._fit, start=self._fit.start * factors, factor=np.ones_like(factors))
+        return factors
 
     @property
     def likeliest_form(self) -> Form:

@@ -144,6 +144,7 @@ class TileLoop:
             self._weights = kernel.pointer(kernel.memory.storage(contract.weights))
         else:
             self._weights = kernel.weights(rounds.packed.contents)
+        self._panel_bytes = kernel.number(rounds.panel_bytes)  # so that layers of any depth share code
 
     def first_plane(self, record: Index) -> Value:
         return self._field(record, _Field.FIRST_PLANE)
@@ -212,7 +213,7 @@ class TileLoop:
             self._rounds.weight_format.panels_per_group if self._convolution.has_batched_weights else 0
         )
         panel = self._code.linear(self._field(record, _Field.FIRST_PANEL), (image, per_image))
-        return self._code.offset(self._weights, panel, self._rounds.panel_bytes)
+        return self._code.offset(self._weights, self._code.binary("mul", self._panel_bytes, panel))
 
     def _first_sums(self, corner: Corner, tile: Tile) -> list[Value]:
         convolution, vector_bytes = self._convolution, self._convolution.target.vector_bytes

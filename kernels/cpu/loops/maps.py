@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from litekiln.graph.extents import same, typical
+from litekiln.graph.extents import is_fixed, same, typical
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.kernel import Kernel, KernelContext, Task
 from litekiln.kernels.cpu.loops.borders import peel_borders
@@ -18,7 +18,7 @@ from litekiln.kernels.cpu.vectors.evaluator import Vectors
 from litekiln.kernels.cpu.vectors.stores import Store, is_plain_copy
 from litekiln.kernels.cpu.vectors.strength_reduce import strength_reduce
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.ir.expression import USES_CHECK, Expr, axes
+from litekiln.kernels.ir.expression import USES_CHECK, Expr, axes, linear_form
 from litekiln.kernels.ir.primitives import Map
 from litekiln.kernels.ir.traversal import loads, walk
 
@@ -89,6 +89,7 @@ class _MapKernel:
         kernel, (address, value) = Kernel(context), box.roots
         kernel.pointer(storage)
         kernel.prepare_for(box.roots)
+        _move_origins(kernel, storage, box)
         self._storage, self._box, self._value = storage, box, value
         self._region, self._strides = Region(kernel, box), Strides(address, [value])
         self._loops = self._strides.merged(self._region.axes)
@@ -112,6 +113,16 @@ class _MapKernel:
         for points in region.groups(lanes, unroll_for(self._store, self._value)):
             self._store.emit(points)
         return region.finish("map", condition)
+
+
+def _move_origins(kernel: Kernel, storage: Buffer, box: Nest) -> None:
+    """Start each pointer at the box's first access through it."""
+    address, value = box.roots
+    reads = [(read.detail, read.args[0]) for read in loads(value) if not read.detail.is_constant]
+    for accessed, position in [(storage, address), *reads]:
+        _, first = linear_form(position)
+        if accessed not in kernel.origins and is_fixed(first):
+            kernel.move_origin(accessed, first)
 
 
 def _lane_count(

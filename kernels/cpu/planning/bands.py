@@ -141,7 +141,7 @@ class _ChainFinder:
         bands = [band for band in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if band * _FEWEST_BANDS <= items]
         chains = [Chain(positions, stages, item_rows, band) for band in bands]
         if chains:
-            costs = [self._cost(chain) for chain in chains]
+            costs = self._costs(stages, [band * item_rows for band in bands])
             unbanded = sum(
                 _traffic(activation_bytes(stage.run.step), self._target.caches) for stage in stages
             )
@@ -154,26 +154,31 @@ class _ChainFinder:
             self._cycles[run] = cycles(run.step, self._target)
         return self._cycles[run]
 
-    def _cost(self, chain: Chain) -> float:
-        """The cycles that the chain spends on moving data, on calls, and on warming up."""
-        caches, rows, inner = self._target.caches, chain.band * chain.item_rows, chain.stages[:-1]
-        bands = chain.stages[-1].height / rows
-        weights = sum(weight_bytes(stage.run.step, self._target) for stage in chain.stages)
-        outer = _outer_bytes(chain.stages)
-        held = sum((rows * stage.pace.rate + stage.kept_rows) * stage.row_bytes for stage in inner)
-        per_byte = _cycles_per_byte(held + weights + outer / bands, caches)
-        slid = bands * sum(stage.kept_rows * stage.row_bytes for stage in inner)
-        passed = sum(activation_bytes(stage.run.step) for stage in chain.stages) - outer
+    def _costs(self, stages: list[_Stage], band_heights: list[int]) -> list[float]:
+        """For each height of a band, the cycles that a chain spends on moving data, calls and warming up."""
+        caches, inner = self._target.caches, stages[:-1]
+        weights = sum(weight_bytes(stage.run.step, self._target) for stage in stages)
+        outer = _outer_bytes(stages)
+        held_per_row = sum(stage.pace.rate * stage.row_bytes for stage in inner)
+        kept = sum(stage.kept_rows * stage.row_bytes for stage in inner)
+        passed = sum(activation_bytes(stage.run.step) for stage in stages) - outer
         warm_up = sum(
             self._work(stage.run) / stage.height * max(stage.pace.lead - stage.pace.lag, 0) for stage in inner
         )
-        return (
-            _traffic(outer, caches)
-            + (passed + slid + bands * weights) * per_byte
-            + slid * _SLIDE_CYCLES_PER_BYTE
-            + bands * (weights * _WEIGHT_CYCLES_PER_BYTE + len(chain.stages) * _CYCLES_PER_CALL)
-            + warm_up * _EXPECTED_WARM_UPS
-        )
+
+        def cost(rows: int) -> float:
+            bands = stages[-1].height / rows
+            per_byte = _cycles_per_byte(rows * held_per_row + kept + weights + outer / bands, caches)
+            slid = bands * kept
+            return (
+                _traffic(outer, caches)
+                + (passed + slid + bands * weights) * per_byte
+                + slid * _SLIDE_CYCLES_PER_BYTE
+                + bands * (weights * _WEIGHT_CYCLES_PER_BYTE + len(stages) * _CYCLES_PER_CALL)
+                + warm_up * _EXPECTED_WARM_UPS
+            )
+
+        return list(map(cost, band_heights))
 
 
 def _is_one_image(buffer: Buffer) -> bool:

@@ -12,7 +12,7 @@ from litekiln.graph.extents import is_fixed, same, split_constant
 from litekiln.graph.tensor import DType
 from litekiln.kernels.cpu.kernel import STATUS, Kernel
 from litekiln.kernels.cpu.planning.memory import is_table
-from litekiln.kernels.cpu.targets.element_types import register_type, stored_type
+from litekiln.kernels.cpu.targets.element_types import stored_type
 from litekiln.kernels.cpu.targets.instructions import half_to_float, look_up_bytes
 from litekiln.kernels.cpu.vectors.access import Pattern, Place, gather, lane_mask, load_lanes
 from litekiln.kernels.cpu.vectors.arithmetic import emit_operation
@@ -86,7 +86,7 @@ class Vectors:
 
     def _emit(self, part: Expr, point: Point) -> Value:
         if part.op is Op.CONSTANT:
-            return literal(register_type(part.dtype), part.detail)
+            return self.kernel.constant(part)
         if part.op is Op.SIZE:
             return self.code.resize(self.code.value(part.detail), I32)
         if part.op is Op.AXIS:
@@ -99,8 +99,10 @@ class Vectors:
         if part.op is Op.CHECK:
             self._check(args[0], part.detail, point.count)
             return args[1]
-        if any(arg.type.lanes for arg in args):
-            args = [self.code.splat(arg, self.lanes) for arg in args]
+        for arg in args:
+            if arg.type.lanes:
+                args = [each if each.type.lanes else self.code.splat(each, self.lanes) for each in args]
+                break
         return emit_operation(self.kernel, part, args)
 
     def _is_costly_choice(self, part: Expr) -> bool:
@@ -188,6 +190,7 @@ class Vectors:
             self._forms[address] = linear_form(address)
         (terms, offset), code, size = self._forms[address], self.code, storage.dtype.size
         pointer, pattern, scattered = self.kernel.pointer(storage), (0,) * point.count, None
+        offset -= self.kernel.origins.get(storage, 0)
         for term, factor in terms.items():
             position = point.position(term) if term.op is Op.AXIS else self._static_position(term, point)
             if position is None or (any(position.pattern) and not is_fixed(factor)):
