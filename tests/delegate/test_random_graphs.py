@@ -1,13 +1,15 @@
 import contextlib
 import random
 import zlib
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
 from hypothesis import strategies as st
 
 from litekiln.kernels.reference import ReferenceProgram
-from tests.delegate.random_graphs import guarded_programs, random_sample
+from tests.delegate.random_graphs import guarded_programs, random_sample, with_resizes
+from tests.delegate.random_graphs.sample import KNOWN_GENERAL_PROGRAM
 
 GRAPHS = {"CpuRef": 40}  # any other back end has to compile them
 FEW_GRAPHS = 8
@@ -31,6 +33,16 @@ def test_random_graphs_match_the_reference(backend):
             sample.check(backend)
 
     check()
+
+
+def test_resized_graphs_match_the_reference():
+    served = Counter()
+    for number in range(FEW_GRAPHS):
+        source = random.Random(number)
+        sample = with_resizes(random_sample(source, 2000), source, 4, 2000)
+        with guarded_programs(sample.has_small_caches) if number % 2 else contextlib.nullcontext():
+            served += sample.check("CpuAcc")
+    assert served[KNOWN_GENERAL_PROGRAM]
 
 
 def test_a_wrong_result_is_noticed():

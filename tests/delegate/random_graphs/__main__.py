@@ -7,13 +7,14 @@ import os
 import random
 import signal
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from litekiln.graph.writer import write_model
-from tests.delegate.random_graphs import guarded_programs, random_sample
+from tests.delegate.random_graphs import guarded_programs, random_sample, with_resizes
 from tests.support import delegated
 
 SECONDS_ALLOWED = 120
@@ -46,11 +47,6 @@ def in_child(function, *arguments):
     )
 
 
-def fault_of(sample, backend, is_guarded):
-    with guarded_programs(sample.has_small_caches) if is_guarded else contextlib.nullcontext():
-        return in_child(sample.check, backend)[1]
-
-
 def _smaller_samples(sample):
     operators = sample.graph.operators
     for length in sorted({max(len(operators) // parts, 1) for parts in (2, 4, len(operators))}, reverse=True):
@@ -58,12 +54,14 @@ def _smaller_samples(sample):
             yield sample.with_operators(operators[:start] + operators[start + length :])
     for index in sample.exposed.intersection(sample.outputs):
         yield replace(sample, exposed=sample.exposed - {index})
+    for position in range(len(sample.resizes)):
+        yield replace(sample, resizes=sample.resizes[:position] + sample.resizes[position + 1 :])
     if sample.threads > 1:
         yield replace(sample, threads=1)
 
 
 def shrink(sample, fault, find_fault):
-    """Drop operators, outputs and threads for as long as the sample fails with the same kind of error."""
+    """Drop operators, outputs, resizes and threads while the sample fails with the same kind of error."""
     for smaller in _smaller_samples(sample):
         found = find_fault(smaller)
         if found and found.partition(":")[0] == fault.partition(":")[0]:
@@ -94,32 +92,54 @@ def parse_arguments():
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--backend", default="CpuAcc", help="such as CpuRef, CpuAcc:avx2 or GpuAcc")
+    parser.add_argument("--resizes", type=int, default=5, help="how many other shapes each graph runs at")
     parser.add_argument("--no-guards", action="store_true", help="run on TfLite's own memory, with no Python")
     parser.add_argument("--no-shrinking", action="store_true")
     parser.add_argument("--failures", type=Path, default=Path("build/failures"), help="where to save them")
     return parser.parse_args()
 
 
+def samples_of(seed, resize_count):
+    """The seed's graph with resizes. If they cost it any operators, the whole graph comes first."""
+    source, largest = random.Random(seed), LARGEST_TENSORS[seed % len(LARGEST_TENSORS)]
+    whole = random_sample(source, largest)
+    resized = with_resizes(whole, source, resize_count, largest)
+    return [resized] if len(resized.graph.operators) == len(whole.graph.operators) else [whole, resized]
+
+
+def passes(sample, seed, arguments, served):
+    """Check the sample and add to `served`, or else shrink, save and print it."""
+
+    def check(candidate):
+        is_guarded = not arguments.no_guards
+        with guarded_programs(candidate.has_small_caches) if is_guarded else contextlib.nullcontext():
+            return in_child(candidate.check, arguments.backend)
+
+    counts, fault = check(sample)
+    if not fault:
+        served.update(counts)
+        return True
+    if not arguments.no_shrinking:
+        sample, fault = shrink(sample, fault, lambda smaller: check(smaller)[1])
+    save(sample, fault, arguments.failures / f"seed_{seed}")
+    print(f"seed {seed} FAILED: {fault}\n{sample}\n", flush=True)
+    return False
+
+
 def main():
-    arguments, failed, skipped = parse_arguments(), 0, 0
+    arguments, failed, skipped, served = parse_arguments(), 0, 0, Counter()
     os.environ["LITEKILN_CACHE_DIR"] = "none"
     warm_up(arguments.backend)
-
-    def find_fault(sample):
-        return fault_of(sample, arguments.backend, not arguments.no_guards)
-
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.count):
-        largest = LARGEST_TENSORS[seed % len(LARGEST_TENSORS)]
-        sample, problem = in_child(random_sample, random.Random(seed), largest)
+        samples, problem = in_child(samples_of, seed, arguments.resizes)
         if problem:
             skipped += 1
             print(f"seed {seed} gave no graph: {problem}", flush=True)
-        elif fault := find_fault(sample):
+        elif not all(passes(sample, seed, arguments, served) for sample in samples):
             failed += 1
-            sample, fault = (sample, fault) if arguments.no_shrinking else shrink(sample, fault, find_fault)
-            save(sample, fault, arguments.failures / f"seed_{seed}")
-            print(f"seed {seed} FAILED: {fault}\n{sample}\n", flush=True)
     print(f"{arguments.count - failed - skipped} passed, {failed} failed, {skipped} gave no graph")
+    for service, count in served.most_common():
+        print(f"{count} resizes ran on {service}")
     return 1 if failed or skipped else 0
 
 

@@ -136,7 +136,10 @@ class Grower:
                     for index in outputs
                 )
             )
-            results = self._evaluate(self.sample.with_operators(operators[count:]))
+            alone = self.sample.with_operators(operators[count:])
+            if code != UNCLAIMED:
+                lower_graph(alone.standalone())  # what litekiln refuses may abort the oracle
+            results = self.evaluate(alone)
         except (MisfitError, LayerValidationError, UnsupportedError):
             del operators[count:]
             raise MisfitError from None
@@ -145,10 +148,9 @@ class Grower:
         self.pool += [index for index in outputs if self.is_exact(index) or self.info(index).dtype.is_float]
         return outputs[0]
 
-    def _evaluate(self, alone):
+    def evaluate(self, alone, may_be_constant=False):
+        """The values of the outputs of a sample of one operator."""
         graph = alone.standalone()
-        if graph.operators[0].code != UNCLAIMED:
-            lower_graph(graph)  # what litekiln refuses may abort the oracle
         model, resolver = (
             write_model(with_asymmetric_inputs(graph)),
             _RESOLVERS.get(graph.operators[0].code, OpResolverType.BUILTIN_REF),
@@ -165,13 +167,16 @@ class Grower:
 
         exact, rounding = run(shaken=False), tolerance_of(graph)
         if rounding == "exact" and all(map(self.is_exact, alone.inputs)):
-            return [self._vetted(Values(array)) for array in exact]
+            return [self._vetted(Values(array), may_be_constant) for array in exact]
         # A sum is off in proportion to its terms, and a function such as log or sin even where it is zero.
         floor = {"exact": 0, "function": 0.1, "sum": self.magnitude(*alone.inputs) if alone.inputs else 1}[
             rounding
         ]
         pairs = zip(exact, run(shaken=True), strict=True)
-        return [self._vetted(Values(array, self._with_noise(shaken, floor))) for array, shaken in pairs]
+        return [
+            self._vetted(Values(array, self._with_noise(shaken, floor)), may_be_constant)
+            for array, shaken in pairs
+        ]
 
     def _with_noise(self, array, floor):
         if array.dtype.kind != "f":
@@ -181,12 +186,11 @@ class Grower:
         noise = self.generator.uniform(0.5, 1, array.shape) * self.generator.choice([-1, 1], array.shape)
         return (array + NOISE * size * noise).astype(array.dtype)
 
-    def _vetted(self, values):
+    def _vetted(self, values, may_be_constant):
         sizes = np.abs(values.exact.astype(np.float64))
         insist(sizes.max() < SANE_MAGNITUDES[1] and sizes[sizes > 0].min(initial=1) > SANE_MAGNITUDES[0])
         if values.exact.dtype.kind == "f":
             insist(values.tolerance <= WORST_CONDITION * sizes.max())
-        insist(
-            len(np.unique(values.exact)) > 1 or self.chance(0.1)
-        )  # a constant result hides what came before
+        # A constant result hides what came before.
+        insist(may_be_constant or len(np.unique(values.exact)) > 1 or self.chance(0.1))
         return values

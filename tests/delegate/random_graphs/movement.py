@@ -12,6 +12,7 @@ from tests.delegate.random_graphs.layers import depthwise
 from tests.delegate.random_graphs.sample import STEPS, UNCLAIMED, Values
 
 MOVED = (*REAL, DType.INT32, DType.INT64, DType.BOOL)
+LONGEST_RESIZED = 400  # on a longer axis TfLite's int8 kernel may read outside the image
 
 
 def _source_and_axis(grower):
@@ -139,7 +140,7 @@ def resize(grower):
     source = grower.pick(ranks=[4])
     factor = grower.random.choice([2, 2, 2, 3, 4, 0.5, grower.random.uniform(0.3, 3)])
     sizes = integers([max(int(size * factor), 1) for size in grower.shape(source)[1:3]])
-    insist(sizes.max() < 400)  # on a longer axis TfLite's int8 kernel may read outside the image
+    insist(sizes.max() < LONGEST_RESIZED)
     options = grower.random.choice([{}, {"align_corners": True}, {"half_pixel_centers": True}])
     grower.add(
         grower.random.choice(["RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"]), [source, sizes], **options
@@ -205,11 +206,16 @@ def generate(grower):
     grower.add(code, operands[code])
 
 
+def diagonal_shape(shape):
+    return (*shape[:-2], min(shape[-2:]))
+
+
 def unclaimed(grower):
     source = grower.pick(ranks=range(2, 7))
     info = grower.info(source)
-    shape = (*info.shape[:-2], min(info.shape[-2:]))
-    diagonal = grower.constant(shape, info.dtype, grower.magnitude(source), info.quantization)
+    diagonal = grower.input(
+        diagonal_shape(info.shape), info.dtype, grower.magnitude(source), info.quantization
+    )
     grower.add(UNCLAIMED, [source, diagonal], shapes=[info.shape])
 
 

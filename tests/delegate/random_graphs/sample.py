@@ -1,18 +1,25 @@
 """A graph together with the oracle's values for all its tensors, so that any part of it is a test too."""
 
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import numpy as np
 
+from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.model import ABSENT, Graph
 from litekiln.graph.pruning import prune
 from litekiln.graph.writer import write_model
+from litekiln.partitioning import generalizing
+from litekiln.plugin import observe
 from tests.support import delegated, logged_warnings, run_steps
 from tests.support.host import STRICT
 
 STEPS = 3
 UNCLAIMED = "MATRIX_SET_DIAG"  # keeps its input's shape and type, and is always left to TfLite
 ERROR_MARGIN = 16
+NEW_GENERAL_PROGRAM, KNOWN_GENERAL_PROGRAM = "a new general program", "a known general program"
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Sample:
     exposed: frozenset[int] = frozenset()  # inner tensors that are outputs as well
     threads: int = 1
     has_small_caches: bool = False  # with guards, it then runs image by image and in bands
+    resizes: tuple[dict[int, Values], ...] = ()  # like `values`, at other shapes
 
     @property
     def inputs(self):
@@ -62,31 +70,40 @@ class Sample:
     def standalone(self):
         return prune(replace(self.graph, inputs=self.inputs, outputs=self.outputs))
 
-    def steps(self, shaken=False):
-        columns = [self.values[index] for index in self.inputs]
+    def steps(self, shaken=False, values=None):
+        columns = [(values or self.values)[index] for index in self.inputs]
         arrays = [item.shaken if shaken and item.shaken is not None else item.exact for item in columns]
         return [[array[step] for array in arrays] for step in range(STEPS)]
 
     def check(self, backend):
+        """Run at the first shape, at each other, and at the first again. Says how the resizes were served."""
         is_whole = all(operator.code != UNCLAIMED for operator in self.graph.operators)
         options = {"claim-small-fragments": "true"} | (STRICT if is_whole else {})
-        with logged_warnings() as warnings:
-            interpreter = delegated(
-                write_model(self.standalone()), backend, options, num_threads=self.threads
-            )
-            results = run_steps(interpreter, self.steps())
+        served = Counter()
+        with logged_warnings() as warnings, _faults_in_generalizing_raised(), observe() as observation:
+            model = write_model(self.standalone())
+            interpreter = delegated(model, backend, options, num_threads=self.threads)
+            self._check_at(interpreter, self.values)
+            for values in self.resizes:
+                known = [variant for partition in observation.partitions for variant in partition.variants]
+                self._check_at(interpreter, values)
+                served[_describe_service(observation.partitions, known)] += 1
+            if self.resizes:
+                self._check_at(interpreter, self.values)
         assert not warnings, "\n".join(warnings)
+        return served
+
+    def _check_at(self, interpreter, values):
+        results = run_steps(interpreter, self.steps(values=values))
+        interpreter.reset_all_variables()
+        shapes = [list(values[index].exact.shape[1:]) for index in self.inputs]
         for index, steps in zip(self.outputs, zip(*results, strict=True), strict=True):
-            actual, expected, tolerance = (
-                np.stack(steps),
-                self.values[index].exact,
-                self.values[index].tolerance,
-            )
-            assert actual.shape == expected.shape, f"t{index} has shape {actual.shape[1:]}"
+            actual, expected, tolerance = np.stack(steps), values[index].exact, values[index].tolerance
+            assert actual.shape == expected.shape, f"t{index} has shape {actual.shape[1:]} at {shapes}"
             wrong = ~(np.abs(actual.astype(np.float64) - expected) <= tolerance)
             assert not wrong.any(), (
-                f"t{index}: {wrong.sum()} of {wrong.size} differ by over {tolerance:.3g}, first at "
-                f"{np.argwhere(wrong)[0].tolist()}: got {actual[wrong][:4]}, expected {expected[wrong][:4]}"
+                f"t{index} at {shapes}: {wrong.sum()} of {wrong.size} differ by over {tolerance:.3g}, first "
+                f"at {np.argwhere(wrong)[0].tolist()}: got {actual[wrong][:4]}, not {expected[wrong][:4]}"
             )
 
     def __str__(self):
@@ -95,6 +112,7 @@ class Sample:
             f"{operator.code}({', '.join(map(self._describe, operator.inputs))}) {operator.options}"
             for operator in self.graph.operators
         ]
+        lines += [f"resized to {[values[i].exact.shape[1:] for i in self.inputs]}" for values in self.resizes]
         return "\n".join([*lines, f"outputs {self.outputs}, {self.threads} threads"])
 
     def _describe(self, index):
@@ -106,3 +124,19 @@ class Sample:
             return str(tensor.data.tolist())
         text = f"{'t' if tensor.data is None else 'const'}{index} {info.dtype}{list(info.shape)}"
         return f"{text}@{scaling.scales[0]:.3g},{scaling.zero_points[0]}" if scaling else text
+
+
+def _describe_service(partitions, known):
+    """What has just run a resize. `known` are the variants that there were before it."""
+    used = [partition.variant for partition in partitions if partition.variant]
+    new = [variant for variant in used if variant not in known]
+    if any(not variant.pattern for variant in new):
+        return "a new fixed program"
+    if new:
+        return NEW_GENERAL_PROGRAM
+    return KNOWN_GENERAL_PROGRAM if any(variant.pattern for variant in used) else "a known fixed program"
+
+
+def _faults_in_generalizing_raised():
+    """A partition would hide them, by compiling for the shape at hand."""
+    return mock.patch.object(generalizing, "_quietly", lambda: suppress(UnsupportedError))
