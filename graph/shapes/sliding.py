@@ -91,7 +91,7 @@ def _check_channels(agree: bool, image: Shape, weights: Shape) -> None:
 def conv_2d(operands: Operands) -> Shape:
     operands.expect(2, 3)
     image, weights = _image_and_filter(operands, 4)
-    groups, remainder = divmod(image[3], weights[3])
+    groups, remainder = divmod(int(image[3]), weights[3])  # the groups are never free
     _check_channels(remainder == 0 and weights[0] % groups == 0, image, weights)
     check_bias(operands, 2, weights[0])
     return _slid(operands, image, weights[0], weights[1:3])
@@ -100,7 +100,7 @@ def conv_2d(operands: Operands) -> Shape:
 def depthwise_conv_2d(operands: Operands) -> Shape:
     operands.expect(2, 3)
     image, weights = _image_and_filter(operands, 4)
-    _check_channels(weights[0] == 1 and weights[3] % image[3] == 0, image, weights)
+    _check_channels(weights[0] == 1 and weights[3] % int(image[3]) == 0, image, weights)
     check_bias(operands, 2, weights[3])
     return _slid(operands, image, weights[3], weights[1:3])
 

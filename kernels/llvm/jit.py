@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -75,6 +76,8 @@ class Library:
         host.require_executable_memory()
         # llvmlite's own memory manager keeps code and constants together, as the small code model needs.
         self._engine = llvm.create_mcjit_compiler(_parse(""), _machine(Processor()), use_lmm=True)
+        # In a cycle of garbage, the engine's context could otherwise be finalised before the engine.
+        weakref.finalize(self, self._engine.close).atexit = False
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()

@@ -9,7 +9,7 @@ from litekiln.kernels.cpu.backend import CpuBackend
 from litekiln.plugin import observe
 from tests.delegate.models import integers, left_to_tflite, quantized_network, split_network, start
 from tests.delegate.test_claims import behind_where
-from tests.support import model_bytes, seeded_inputs
+from tests.support import model_bytes, random_array, seeded_inputs
 from tests.support.case import assert_matches
 from tests.support.host import EAGER, delegated, logged_warnings, oracle, python_calls, run_steps
 
@@ -96,6 +96,17 @@ def test_inputs_share_a_size_only_where_they_must():
     with pytest.raises(RuntimeError, match=r"litekiln: .*broadcast"):
         subject.interpreter.allocate_tensors()
     assert not subject.run([(8, 3)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("code", "filter_shape"), [("DEPTHWISE_CONV_2D", (1, 3, 3, 8)), ("CONV_2D", (8, 3, 3, 2))]
+)
+def test_the_groups_of_a_convolution_stay_fixed(code, filter_shape):
+    builder, x = start((1, 5, 5, 8), (-1, -1, -1, -1))
+    operands = [x, random_array(filter_shape, np.float32), random_array((8,), np.float32)]
+    subject = Subject(builder.finish([builder.add(code, operands)]), tolerance="sum")
+    subject.run((1, 5, 5, 8), (1, 6, 7, 8))
+    assert subject.free_size_counts() == [0, 3]
 
 
 def test_a_size_that_fails_a_guard_is_a_clear_error():

@@ -204,6 +204,18 @@ def test_any_order_of_destruction_frees_everything(order):
     assert (len(plugin._plugins), len(plugin._partitions)) == before
 
 
+def test_programs_in_a_cycle_of_garbage_are_freed():
+    with observe() as observation:
+        interpreter = delegated(MODEL)
+    assert_right(interpreter)
+    cycle = [observation.partitions.pop().variant.program]
+    cycle.append(cycle)
+    program = weakref.ref(cycle[0])
+    del interpreter, cycle
+    gc.collect()
+    assert program() is None
+
+
 @pytest.mark.parametrize(
     ("option", "wanted", "usable", "expected"),
     [("0", None, 4, 1), ("0", 3, 4, 3), ("0", 8, 4, 4), ("2", 1, 4, 2), ("2", 8, 4, 2), ("8", 1, 3, 3)],

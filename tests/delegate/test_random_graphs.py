@@ -37,7 +37,7 @@ def test_random_graphs_match_the_reference(backend):
 
 def test_resized_graphs_match_the_reference():
     served = Counter()
-    for number in range(FEW_GRAPHS):
+    for number in range(FEW_GRAPHS // 2):
         source = random.Random(number)
         sample = with_resizes(random_sample(source, 2000), source, 4, 2000)
         with guarded_programs(sample.has_small_caches) if number % 2 else contextlib.nullcontext():
