@@ -32,6 +32,7 @@ from litekiln.kernels.ir.expression import (
 )
 from litekiln.kernels.ir.indexing import Indices, is_inside, load_padded
 from litekiln.kernels.ir.primitives import Contract, Window
+from litekiln.kernels.ir.zero_points import input_zero_offsets
 from litekiln.opencl import costs
 from litekiln.opencl.code import Variable
 from litekiln.opencl.costs import expression_cost
@@ -395,4 +396,4 @@ class DotStage(ContractStage):
         """The term -X sum(w - W), for each image's weights and each channel."""
         centred = self._padded_weights(width).astype(np.int64) - self.step.weight_zero
         input_zero = self.step.input_zero - self._input_shift
-        return Buffer.constant((-input_zero * centred.sum(axis=(2, 3, 4))).astype(np.int32))
+        return Buffer.constant(input_zero_offsets(centred, input_zero, axis=(2, 3, 4)).astype(np.int32))

@@ -21,6 +21,7 @@ from litekiln.kernels.ir.expression import FLOAT32, INT32, Expr, axes, cast, tot
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.primitives import Contract
 from litekiln.kernels.ir.traversal import substitute, walk
+from litekiln.kernels.ir.zero_points import input_zero_offsets
 
 # What a tile's registers hold when its loop ends.
 INTEGER_SUMS, FLOAT_SUMS = total(INT32, INT32.limits), total(FLOAT32, (0, 0))
@@ -78,8 +79,8 @@ class Epilogue:
             self._fit = fit(scaling.detail, self._start + least, self._start + greatest)
             self.is_constant = self._fit.is_constant
             self._start = np.where(self._fit.is_constant, self._start + least, self._start)
-            sums = np.where(self._fit.is_constant, 0, sums)
-        self._start = self._start - contract.input_zero * sums
+        offsets = input_zero_offsets(weights, contract.input_zero, axis=1)
+        self._start = self._start + np.where(self.is_constant, 0, offsets)
 
     def _can_fit(self, scaling: Expr) -> bool:
         if scaling.op is not Op.REQUANTIZE or not self._target.has_fused_multiply_add:
