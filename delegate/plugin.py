@@ -30,9 +30,11 @@ from litekiln.partitioning.backends import Backends
 from litekiln.partitioning.claim import Claim, decide
 from litekiln.partitioning.history import Histories
 from litekiln.partitioning.partition import Partition
+from litekiln.partitioning.variables import with_variables
 from litekiln.tflite.abi import constants, ffi
 from litekiln.tflite.context import Context, find_stride, read_fragment, report_error
 from litekiln.tflite.fast_invoke import Dispatcher, node_functions
+from litekiln.tflite.offers import Offer
 
 _logger = logging.getLogger("litekiln")
 _OK: int = constants.STATUS_OK
@@ -96,6 +98,8 @@ class Plugin:
         self._delegate.flags = constants.ALLOW_DYNAMIC_TENSORS
         self.address = address_of(self._delegate)
         self._handovers: dict[CData, Handover] = {}  # by the subgraph's TfLiteContext
+        # By the address of a context that is yet to be offered: the claim that runs its nodes already.
+        self._absorbed = weakref.WeakValueDictionary[int, Claim]()
         self._partition_numbers = itertools.count()
         # Runtimes up to 2.14 create their partitions anew at each resize, if XNNPACK holds any node.
         self._histories = functools.lru_cache(_HISTORIES_KEPT)(lambda _subgraph, _fragment: Histories())
@@ -112,8 +116,10 @@ class Plugin:
             return
         try:
             context = Context(subgraph, find_stride(subgraph))
-            compiles_each_shape = self._backends.for_free_sizes() is None
-            claim = decide(context.read(), self.options, context.preview, compiles_each_shape)
+            if self._absorbed.pop(context.address, None):  # it never runs by itself, so nothing is compiled
+                self._report(Claim(context.read()))
+                return
+            claim = self._answer(context)
         except Exception as error:
             if self.options.disable_tflite_runtime_fallback:
                 raise
@@ -126,11 +132,24 @@ class Plugin:
         finally:
             del self._handovers[subgraph]
 
+    def _answer(self, context: Context) -> Claim:
+        compiles_each_shape = self._backends.for_free_sizes() is None
+        offer = Offer(
+            context, lambda subgraph, preview: decide(subgraph, self.options, preview, compiles_each_shape)
+        )
+        claim = offer.claim()
+        absorbed, needed = offer.callees(claim)
+        self._absorbed.update(dict.fromkeys(absorbed, claim))
+        for address in needed:
+            self._absorbed.pop(address, None)
+        return claim
+
     def add_partition(self, subgraph: CData, params: CData) -> Partition:
         """Create one of the partitions that TfLite has made of the nodes being claimed."""
         context, claim = self._handovers[subgraph]
         dispatcher = Dispatcher(self.callbacks)
-        partition = Partition(context, claim, read_fragment(params), self._backends, self.options, dispatcher)
+        fragment = with_variables(read_fragment(params), claim.graph)
+        partition = Partition(context, claim, fragment, self._backends, self.options, dispatcher)
         partition.histories = self._histories(address_of(subgraph), partition.fragment)
         if observation := _observation.get():
             observation.partitions.append(partition)

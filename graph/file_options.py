@@ -38,19 +38,26 @@ def read_options(code: str, is_custom: bool, stored: Any) -> Options:
     if code not in SPECS:
         return raw if stored.builtinOptions or stored.builtinOptions2 else {}
     layout = layout_of(code)
-    table = stored.builtinOptions if type(stored.builtinOptions).__name__ == f"{layout.table}T" else None
+    table = _table_of(stored) if type(_table_of(stored)).__name__ == f"{layout.table}T" else None
     try:
-        return {
+        options = {
             field.name: field.from_file(getattr(table, _camel_case(field.name), None))
             for field in layout.fields
         }
     except UnsupportedError:
         return raw
+    # A composite's attributes are in no layout.
+    return raw if stored.builtinOptions2 and unread_options(options, stored) else options
+
+
+def _table_of(stored: Any) -> Any:
+    """The schema has two unions of option tables, and an operator uses one."""
+    return stored.builtinOptions or stored.builtinOptions2
 
 
 def unread_options(options: Options, stored: Any) -> list[str]:
     """The fields that a schema operator sets, and that the `options` read from it lack."""
-    table = stored.builtinOptions
+    table = _table_of(stored)
     if table is None or not options or RAW in options:
         return []
     known = set(map(_camel_case, options))
@@ -71,9 +78,14 @@ def write_options(operator: Operator, is_custom: bool, stored: Any) -> None:
         for name, value in zip(_RAW_ATTRIBUTES, operator.options[RAW], strict=True):
             setattr(stored, name, value)
     elif layout.fields:
-        stored.builtinOptionsType = getattr(schema.BuiltinOptions, layout.table)
-        stored.builtinOptions = getattr(schema, f"{layout.table}T")()
+        table = getattr(schema, f"{layout.table}T")()
         for field in layout.fields:
-            setattr(
-                stored.builtinOptions, _camel_case(field.name), field.to_file(operator.options[field.name])
+            setattr(table, _camel_case(field.name), field.to_file(operator.options[field.name]))
+        if hasattr(schema.BuiltinOptions, layout.table):
+            stored.builtinOptions, stored.builtinOptionsType = (
+                table,
+                getattr(schema.BuiltinOptions, layout.table),
             )
+        else:
+            stored.builtinOptions2 = table
+            stored.builtinOptions2Type = getattr(schema.BuiltinOptions2, layout.table)

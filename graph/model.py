@@ -60,6 +60,7 @@ class Operator:
     intermediates: tuple[int, ...] = ()
     is_custom: bool = False
     mutates: tuple[bool, ...] = ()  # for each input, whether it is a variable that is written; seldom stated
+    subgraphs: tuple[Graph, ...] = field(default=(), repr=False)  # those that it calls, once it is linked
 
 
 @dataclass(eq=False)
@@ -71,6 +72,8 @@ class Graph:
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     name: str = "main"
+    # Once it is linked: the tensor that holds each resource variable, and the one with its last value.
+    states: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

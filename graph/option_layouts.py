@@ -146,6 +146,7 @@ ARG_MAX = OptionLayout("ArgMaxOptions", _INDEX_TYPE)
 ARG_MIN = OptionLayout("ArgMinOptions", _INDEX_TYPE)
 BATCH_MATMUL = OptionLayout("BatchMatMulOptions", Flag("adj_x"), Flag("adj_y"), _ASYMMETRIC)
 CALL_ONCE = OptionLayout("CallOnceOptions", Field("init_subgraph_index"))
+COMPOSITE = OptionLayout("StableHLOCompositeOptions", Text("name", ""), Field("decomposition_subgraph_index"))
 CONCATENATION = OptionLayout("ConcatenationOptions", Field("axis"), _ACTIVATION)
 CONV_2D = OptionLayout("Conv2DOptions", *_STEPPING, _ACTIVATION, *_DILATION, _bias_type(since=8))
 CONV_3D = OptionLayout(

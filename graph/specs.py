@@ -149,11 +149,14 @@ _BUILT_IN = (
     OperatorSpec("UNIDIRECTIONAL_SEQUENCE_LSTM", 4, products.sequence_lstm, layouts.SEQUENCE_LSTM),
     OperatorSpec("UNPACK", 6, slicing.unpack, layouts.UNPACK),
     OperatorSpec("ZEROS_LIKE", 1, elementwise.unary),
-    # These have options to read and write, but no shape rule. One with neither needs no row.
+    # These have options or a lowering, but no shape rule. One with none of the three needs no row.
+    OperatorSpec("ASSIGN_VARIABLE", 1, None),
     OperatorSpec("CALL_ONCE", 1, None, layouts.CALL_ONCE),
     OperatorSpec("IF", 1, None, layouts.IF),
     OperatorSpec("RANDOM_STANDARD_NORMAL", 1, None, layouts.RANDOM, output_type=DType.FLOAT32),
     OperatorSpec("RANDOM_UNIFORM", 1, None, layouts.RANDOM, output_type=DType.FLOAT32),
+    OperatorSpec("READ_VARIABLE", 1, None),
+    OperatorSpec("STABLEHLO_COMPOSITE", 1, None, layouts.COMPOSITE),
     OperatorSpec("VAR_HANDLE", 1, None, layouts.VAR_HANDLE),
     OperatorSpec("WHILE", 1, None, layouts.WHILE),
     # TensorFlow's and MediaPipe's custom operators.

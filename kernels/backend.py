@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.tensor import Array
 from litekiln.kernels.ir.buffer import Buffer
 
@@ -20,6 +21,10 @@ TRACE = 5  # the logging level at which a back end prints its intermediate forms
 
 _ResizeFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 _EntryFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
+
+
+class DeclinedError(UnsupportedError):
+    """A back end does not take a computation. That is no failure: the next one is asked."""
 
 
 @dataclass(frozen=True)

@@ -2,5 +2,13 @@
 
 void *malloc(size_t size);
 int mprotect(void *address, size_t size, int protection);
+typedef struct {
+  const char *file_name;
+  void *file_base;
+  const char *symbol_name;
+  void *symbol_address;
+} Dl_info;
+
+int dladdr(const void *address, Dl_info *);
 unsigned long getauxval(unsigned long entry);
 int munmap(void *address, size_t byte_count);

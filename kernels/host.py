@@ -39,6 +39,12 @@ def malloc(byte_count: int) -> CData:
     return pointer
 
 
+def library_of(pointer: CData) -> int:
+    """Where the library or the executable starts in which the pointer lies; 0 if it lies in none."""
+    found = ffi.new("Dl_info *")
+    return address_of(found.file_base) if _libc.dladdr(ffi.cast("void *", pointer), found) else 0
+
+
 def zeroed_pages(byte_count: int) -> mmap.mmap:
     """Memory that costs nothing until it is touched, and goes back to the system when it is freed."""
     return mmap.mmap(-1, byte_count, mmap.MAP_PRIVATE | MAP_NORESERVE)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from litekiln.kernels.backend import Workload
+from litekiln.kernels.backend import DeclinedError, Workload
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.costs import describe, multiplies
 from litekiln.kernels.ir.expression import as_index, load
 from litekiln.kernels.ir.primitives import Computation, Contract, Map, Primitive, Reduce, Scatter
-from litekiln.kernels.passes.loops import Repeat
+from litekiln.kernels.passes.loops import Repeat, Test
 from litekiln.kernels.passes.pipeline import run_passes
 from litekiln.kernels.passes.plan import Lifetime, make_plan
 from litekiln.opencl import costs
@@ -42,6 +42,8 @@ class Compiler:
         self._device = device
         self._storage = storage
         self._plan = make_plan(self._computation)
+        if any(isinstance(step, Test) for step in self._plan.steps):
+            raise DeclinedError("its launches are a fixed list, but the data decides a branch or a loop")
         self._stages = list(map(self._stage, self._plan.steps))
         chainer = Chainer(self._plan, Scheduler(device), device.architecture.launch_cycles * launch_weight)
         self._sequence = chainer.launches(self._nest())

@@ -6,7 +6,7 @@ import contextlib
 import graphlib
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from litekiln.analysis.report import NodeReport, PartitionReport, Report, WorkloadReport
@@ -16,6 +16,7 @@ from litekiln.diagnostics.layers import TFLITE, Diagram, Layer, workload_name
 from litekiln.graph.errors import ExecutionError, ModelNotFoundError
 from litekiln.graph.model import ABSENT, Graph
 from litekiln.options import parse_options
+from litekiln.partitioning.linking import callee_numbers
 from litekiln.partitioning.partition import Partition
 
 _NOT_OFFERED = "litekiln was not offered its subgraph, or could not read it"
@@ -47,13 +48,27 @@ def inspect_subject(subject: Subject, options: DelegateOptions) -> Report:
     }
     nodes: list[NodeReport] = []
     layers: list[Layer] = []
-    guids = itertools.count()
+    guids, hosts = itertools.count(), _hosts(session, partitions)
     for number in range(len(subject.model.subgraphs)):
         own = {report: partition for report, partition in partitions.items() if report.subgraph == number}
-        reports = list(_describe_nodes(session, number, list(own)))
+        reports = list(_describe_nodes(session, number, list(own), hosts.get(number)))
         nodes += reports
         layers += _draw(session, number, reports, own, guids)
     return Report(tuple(nodes), tuple(partitions), tuple(problems), dot_graph(layers))
+
+
+def _hosts(session: Session, partitions: Iterable[PartitionReport]) -> dict[int, PartitionReport]:
+    """For each subgraph that claimed control flow calls, a partition inside which it runs."""
+    hosts: dict[int, PartitionReport] = {}
+    pending = [(partition, partition.subgraph, partition.nodes) for partition in partitions]
+    while pending:
+        partition, subgraph, nodes = pending.pop()
+        operators = session.claims[subgraph].graph.operators
+        for callee in (number for node in nodes for number in callee_numbers(operators[node])):
+            if callee not in hosts and callee in session.claims:
+                hosts[callee] = partition
+                pending.append((partition, callee, tuple(session.claims[callee].subgraph.order)))
+    return hosts
 
 
 def _describe(partition: Partition, index: int, subgraph: int, preferred: str) -> PartitionReport:
@@ -84,10 +99,12 @@ def _describe(partition: Partition, index: int, subgraph: int, preferred: str) -
 
 
 def _describe_nodes(
-    session: Session, subgraph: int, partitions: Sequence[PartitionReport]
+    session: Session, subgraph: int, partitions: Sequence[PartitionReport], host: PartitionReport | None
 ) -> Iterator[NodeReport]:
     graph, claim = session.subject.model.subgraphs[subgraph], session.claims.get(subgraph)
     homes = {node: partition for partition in partitions for node in partition.nodes}
+    if host and claim:
+        homes = dict.fromkeys(claim.nodes, host) | homes
     for node, operator in enumerate(graph.operators):
         name = graph.tensors[operator.outputs[0]].name if operator.outputs else ""
         if home := homes.get(node):

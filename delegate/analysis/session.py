@@ -18,6 +18,7 @@ from litekiln.graph.model import Graph, Model, Signature, Tensor
 from litekiln.graph.reader import read_model
 from litekiln.graph.tensor import Array, DType, Shape
 from litekiln.lowering.registry import DEFINITIONS, is_user_defined
+from litekiln.operators import control_flow
 from litekiln.partitioning.claim import Claim
 from litekiln.plugin import observe
 
@@ -177,4 +178,8 @@ class Session:
 
 
 def _wiring(graph: Graph) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-    return [(operator.inputs, operator.outputs) for operator in graph.operators]
+    """Without the operands of control flow, which linking rewrites."""
+    return [
+        ((), ()) if operator.code in control_flow.OPERATORS else (operator.inputs, operator.outputs)
+        for operator in graph.operators
+    ]

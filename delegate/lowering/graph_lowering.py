@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -17,9 +18,11 @@ from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
 from litekiln.kernels.ir.derived import known_values
 from litekiln.kernels.ir.digest import digest_primitives
-from litekiln.kernels.ir.primitives import Computation, Primitive
+from litekiln.kernels.ir.expression import axes, load
+from litekiln.kernels.ir.primitives import Computation, Map, Primitive
+from litekiln.lowering.calls import lower_callee
 from litekiln.lowering.limits import check_options, checked_info
-from litekiln.lowering.node import Input, Node, Operand, require
+from litekiln.lowering.node import Input, Node, Operand, Support, require
 from litekiln.lowering.registry import definition_of
 
 # A lazy constant computes its operands recursively, so a long chain of them is cut into short ones.
@@ -46,6 +49,7 @@ class Lowering:
         self.tables: dict[int, Buffer] = {}  # the constants that are read in place, as further inputs
         self.primitives: list[Primitive] = []
         self.fingerprints: list[str] = []  # of what each user-defined operator built, for the cache key
+        self.origin: tuple[int, ...] | None = None  # in a called subgraph, the model's node that calls it
         self._values = values or {}
         self._tensors: dict[int, Input] = {}
         self._compiled_in: set[int] = set()  # the tensors that some node reads other than as a table
@@ -56,6 +60,9 @@ class Lowering:
         """Lower one node, or raise UnsupportedError or LayerValidationError with the reason."""
         operator = self.graph.operators[index]
         support = definition_of(operator).support
+        if support.finds_shapes:
+            self._add_without_shape_rule(index, support, is_claimed)
+            return
         require(operator.outputs and ABSENT not in operator.outputs, "an output is missing")
         check_options(operator)
         operands = [None if tensor == ABSENT else self._read(tensor) for tensor in operator.inputs]
@@ -66,7 +73,9 @@ class Lowering:
             return
         intermediates = [Operand(self.graph.tensors[tensor].info) for tensor in operator.intermediates]
         shared = ChainMap[Hashable, object]({}, self._shared)  # a refused node must leave nothing in it
-        node = Node(operator, operands, outputs, Builder(origin=(index,)), intermediates, shared=shared)
+        node = Node(
+            operator, operands, outputs, Builder(self.origin or (index,)), intermediates, shared=shared
+        )
         result = support.validate(node)
         results = [result] if isinstance(result, Buffer) else result
         self._define(operator, outputs, results)
@@ -80,6 +89,41 @@ class Lowering:
             variable = node.input(position)
             require(variable.is_variable, f"input {position} must be a variable")
             self._tensors[operator.inputs[position]] = Input(variable.info, value, is_variable=True)
+
+    def _add_without_shape_rule(self, index: int, support: Support, is_claimed: bool) -> None:
+        operator, tensors = self.graph.operators[index], self.graph.tensors
+        require(ABSENT not in (*operator.inputs, *operator.outputs), "an operand is missing")
+        operands = [self._read(tensor) for tensor in operator.inputs]
+        build, call = Builder(self.origin or (index,)), partial(self._call, is_claimed=is_claimed)
+        node = Node(operator, operands, [], build, call=call, is_claimed=is_claimed)
+        result = support.validate(node)
+        results = [result] if isinstance(result, Buffer) else result
+        require(len(results) == len(operator.outputs), f"it gives {len(results)} outputs")
+        pairs = zip(operator.outputs, results, strict=True)
+        outputs = [Operand(checked_info(tensors[tensor], buffer.shape)) for tensor, buffer in pairs]
+        self._define(operator, outputs, [_not_constant(build, buffer) for buffer in results])
+        self.shapes.update(zip(operator.outputs, (output.shape for output in outputs), strict=True))
+        self.primitives += build.primitives
+        self._note_tables(node)
+
+    def _call(
+        self, graph: Graph, arguments: Sequence[Buffer], build: Builder, is_claimed: bool
+    ) -> list[Buffer]:
+        callee = Lowering(graph)
+        callee.origin = build.origin
+        results = lower_callee(callee, arguments, is_claimed)
+        build.primitives += callee.primitives
+        self.fingerprints += callee.fingerprints
+        return results
+
+    def bind(self, tensor: int, buffer: Buffer) -> None:
+        """Give a tensor its value, and that value's shape."""
+        info = checked_info(self.graph.tensors[tensor], buffer.shape)
+        require(info.dtype is buffer.dtype, f"a tensor of {info.dtype} is given {buffer.dtype}")
+        self.shapes[tensor], self._tensors[tensor] = buffer.shape, Input(info, buffer)
+
+    def operand(self, tensor: int) -> Input:
+        return self._read(tensor)
 
     def pass_over(self, index: int) -> bool:
         """Work out the shapes that a node of TfLite's gives. False if they cannot be known."""
@@ -115,7 +159,8 @@ class Lowering:
     def computation(self, outputs: Sequence[int]) -> Computation:
         """The computation that gives these tensors. Its inputs are `self.arguments`."""
         results = tuple(self.buffer(tensor) for tensor in outputs)
-        latest = ((buffer, self.buffer(tensor)) for tensor, buffer in self.inputs.items())
+        states = self.graph.states
+        latest = ((buffer, self.buffer(states.get(tensor, tensor))) for tensor, buffer in self.inputs.items())
         updates = tuple((first, last) for first, last in latest if first is not last)
         tables = {table: _stored_values(self.graph.tensors[i]) for i, table in self.tables.items()}
         return Computation(
@@ -149,7 +194,8 @@ class Lowering:
             else:
                 buffer = self.inputs[index] = Buffer(info.shape, info.dtype)
             is_sparse = tensor.sparsity is not None
-            self._tensors[index] = Input(info, buffer, tensor.is_variable, is_sparse, _table(tensor, info))
+            table = None if self.origin else _table(tensor, info)  # a program's inputs are its own subgraph's
+            self._tensors[index] = Input(info, buffer, tensor.is_variable, is_sparse, table)
         return self._tensors[index]
 
     def _info(self, index: int) -> TensorInfo:
@@ -189,6 +235,15 @@ def _table(tensor: Tensor, info: TensorInfo) -> Buffer | None:
 def _stored_values(tensor: Tensor) -> Array:
     assert tensor.data is not None
     return tensor.data
+
+
+def _not_constant(build: Builder, buffer: Buffer) -> Buffer:
+    """Readers must not rely on a value that happens to be known: in another partition it would not be."""
+    if not buffer.is_known or not buffer.size:
+        return buffer
+    copy = Map(Buffer(buffer.shape, buffer.dtype), load(buffer, axes(buffer.shape)), origin=build.origin)
+    build.primitives.append(copy)
+    return copy.output
 
 
 def _empty(info: TensorInfo) -> Buffer:

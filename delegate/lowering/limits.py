@@ -9,9 +9,12 @@ from litekiln.graph.tensor import DType, Quantization, Shape, TensorInfo
 from litekiln.lowering.node import require
 
 MAX_NODES = 20_000  # in one subgraph
+MAX_CALL_DEPTH = 8  # of subgraphs that call subgraphs
 MAX_RANK = 8
 MAX_TENSOR_BYTES = 2**31 - 1  # generated code indexes with 32 bits
 MAX_WINDOW_OPTION = 2**15 - 1  # TfLite's convolutions keep these in 16 bits
+
+UNSTEADY_SHAPE = "a shape changes"  # how a reason starts that may hold at some sizes only
 
 _OPAQUE_TYPES = (DType.RESOURCE, DType.STRING, DType.OTHER)
 

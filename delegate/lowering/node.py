@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from litekiln.graph.errors import UnsupportedError
-from litekiln.graph.model import Operator
+from litekiln.graph.model import Graph, Operator
 from litekiln.graph.tensor import Array, DType, Quantization, Shape, TensorInfo
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
 from litekiln.kernels.ir.derived import fixed_values, general_values
 
 Result = TypeVar("Result")
+Call = Callable[[Graph, Sequence[Buffer], Builder], list[Buffer]]  # (subgraph, its inputs, _) -> its outputs
 
 
 def require(condition: object, reason: str) -> None:
@@ -75,6 +76,10 @@ class Input(Operand):
         return general_values(self.buffer) if self.buffer.derivation else self.constant(role)
 
 
+def _no_call(graph: Graph, arguments: Sequence[Buffer], build: Builder) -> list[Buffer]:
+    raise UnsupportedError("only control flow calls subgraphs")
+
+
 @dataclass(frozen=True)
 class Node:
     """An operator whose shape rule has passed, so its operand counts and output shapes are right."""
@@ -86,6 +91,8 @@ class Node:
     intermediates: Sequence[Operand] = ()
     updates: dict[int, Buffer] = field(default_factory=dict)  # new values of variables, by input position
     shared: MutableMapping[Hashable, Any] = field(default_factory=dict)  # see `once`
+    call: Call = _no_call  # lowers one of the operator's subgraphs into a builder
+    is_claimed: bool = False  # then only these shapes matter, and TfLite cannot take the node back
 
     def once(self, key: Hashable, make: Callable[[], Result]) -> Result:
         """What `make` builds, unless an earlier node has built it under the same key."""
@@ -128,3 +135,4 @@ class Support:
     types: str
     limits: str = ""
     is_user_defined: bool = False  # then the cache knows nothing of its code
+    finds_shapes: bool = False  # there is no shape rule: the outputs get the shapes of the buffers

@@ -31,7 +31,7 @@ DEFINITIONS: dict[str, OperatorDefinition] = {}
 
 def define(spec: OperatorSpec, support: Support) -> None:
     """Add an operator, or replace the one of that name. Readers, writers and parsers then know it too."""
-    if spec.shapes is None:
+    if spec.shapes is None and not support.finds_shapes:
         raise InvalidArgumentError(f"{spec.name} has a lowering, but no spec with a shape rule")
     SPECS[spec.name] = spec
     DEFINITIONS[spec.name] = OperatorDefinition(spec, support)

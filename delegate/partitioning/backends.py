@@ -14,7 +14,7 @@ from litekiln.graph.errors import (
     InvalidArgumentError,
     LitekilnError,
 )
-from litekiln.kernels.backend import Backend, Program
+from litekiln.kernels.backend import Backend, DeclinedError, Program
 from litekiln.kernels.cache import Cache
 from litekiln.kernels.host import require_executable_memory
 from litekiln.kernels.ir.primitives import Computation
@@ -120,6 +120,8 @@ class Backends:
             if name not in failed:
                 try:
                     return name, self._start(name).compile(computation, key, tuning_key)
+                except DeclinedError as reason:
+                    _logger.info("%s passes a partition on: %s", name, reason)
                 except Exception as error:
                     self.report_failure(name, error)
         return "CpuRef", self._start("CpuRef").compile(computation, key)

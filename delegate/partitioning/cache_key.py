@@ -21,6 +21,11 @@ def digest_nodes(graph: Graph, nodes: Sequence[int], only_gathered: Container[in
     digest = blake3()
     for node in nodes:
         digest.update(repr((node, graph.operators[node])).encode())
+        for callee in graph.operators[node].subgraphs:
+            nested = digest_nodes(callee, range(len(callee.operators)))
+            digest.update(repr((callee.inputs, callee.outputs, nested)).encode())
+            for index in callee.outputs:  # it may give a constant that no node names
+                digest.update(b"".join(tensor_chunks(callee.tensors[index])))
     for index in tensors_of(graph, nodes):
         tensor = graph.tensors[index]
         if index in only_gathered:

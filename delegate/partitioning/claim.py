@@ -13,7 +13,7 @@ from litekiln.graph.model import ABSENT, Graph, Operator
 from litekiln.graph.tensor import Shape
 from litekiln.kernels.ir.costs import bytes_moved, multiplies
 from litekiln.lowering.graph_lowering import Lowering
-from litekiln.lowering.limits import MAX_NODES
+from litekiln.lowering.limits import MAX_NODES, UNSTEADY_SHAPE
 from litekiln.lowering.registry import DEFINITIONS, is_user_defined
 from litekiln.options import Options
 
@@ -29,6 +29,7 @@ BYTE_COST = 0.05
 BOUNDARY_COST = 1_000
 RECOMPILING_COST = 100_000
 
+_NEED_STEADY_SHAPES = ("ASSIGN_VARIABLE", "IF", "WHILE")
 _EXCLUDED = "an option excludes it"
 
 _logger = logging.getLogger("litekiln")
@@ -102,11 +103,12 @@ def decide(
 ) -> Claim:
     if reason := _reason_to_claim_nothing(subgraph):
         return Claim(subgraph, dict.fromkeys(subgraph.order, reason))
-    _find_ends(subgraph.graph, preview(subgraph.order))
+    find_ends(subgraph.graph, preview(subgraph.order))
     claim = _try_nodes(subgraph, options, {})
     for size in TRIAL_SIZES:
         if claim.has_impossible_shapes and (shapes := _trial_shapes(subgraph.graph, size)):
             claim = min(claim, _try_nodes(subgraph, options, shapes), key=lambda tried: len(tried.refusals))
+    _leave_unsteady_shapes(claim, options)
     if claim.refusals:
         claim.lowering = None
         _leave_shared_variables(claim)
@@ -118,6 +120,36 @@ def decide(
         _leave_shared_constants(claim)
         _warn_of_refused_user_operators(claim)
     return claim
+
+
+def _leave_unsteady_shapes(claim: Claim, options: Options) -> None:
+    """Refuse the loops, branches and variables whose shapes may agree only at the file's sizes."""
+    graph = claim.graph
+    rigid = [node for node in claim.nodes if graph.operators[node].code in _NEED_STEADY_SHAPES]
+    if not rigid:
+        return
+    for node in rigid:
+        if not claim.unpredictable.isdisjoint(graph.operators[node].inputs):
+            claim.refusals[node] = "the data decides the shape of an input"
+    for shapes in filter(None, (_trial_shapes(graph, TRIAL_SIZES[0]), _larger_batch(graph))):
+        reasons = _try_nodes(claim.subgraph, options, shapes).refusals
+        claim.refusals |= {node: reasons[node] for node in rigid if UNSTEADY_SHAPE in reasons.get(node, "")}
+
+
+def _larger_batch(graph: Graph) -> dict[int, Shape]:
+    shapes = {}
+    for index in graph.inputs:
+        stored, signature = graph.tensors[index].info.shape, graph.tensors[index].signature or ()
+        if len(stored) > 1 and signature[:1] == (-1,):
+            shapes[index] = (stored[0] + 1, *stored[1:])
+    return shapes
+
+
+def _is_excluded(node: int, operator: Operator, options: Options) -> bool:
+    """Whether an option names the node, or one in a subgraph that it calls."""
+    inner = (pair for graph in operator.subgraphs for pair in enumerate(graph.operators))
+    is_named = node in options.exclude_nodes or operator.code in options.exclude_operators
+    return is_named or any(_is_excluded(*pair, options) for pair in inner)
 
 
 def _warn_of_refused_user_operators(claim: Claim) -> None:
@@ -145,7 +177,7 @@ def _reason_to_claim_nothing(subgraph: Subgraph) -> str:
     return ""
 
 
-def _find_ends(graph: Graph, whole: Sequence[Fragment]) -> None:
+def find_ends(graph: Graph, whole: Sequence[Fragment]) -> None:
     """Set the graph's inputs and outputs, which TfLite tells only as the boundary of all its nodes."""
     graph.outputs = [index for fragment in whole for index in fragment.outputs]
     read = {index for fragment in whole for index in fragment.inputs} - {ABSENT, *graph.outputs}
@@ -184,7 +216,7 @@ def _try_nodes(subgraph: Subgraph, options: Options, shapes: Mapping[int, Shape]
         if reason:
             claim.refusals[node] = reason
             continue
-        if node in options.exclude_nodes or operator.code in options.exclude_operators:
+        if _is_excluded(node, operator, options):
             claim.refusals[node] = _EXCLUDED
         claim.costs[node] = NODE_COST + sum(
             MULTIPLY_COST * multiplies(primitive) + BYTE_COST * bytes_moved(primitive)
@@ -244,6 +276,8 @@ def _leave_small_fragments(claim: Claim, fragments: Sequence[Fragment], compiles
     for fragment in fragments:
         if any(claim.graph.operators[node].is_custom for node in fragment.nodes):
             continue  # TfLite may have no kernel for it
+        if any(claim.graph.operators[node].code in _NEED_STEADY_SHAPES for node in fragment.nodes):
+            continue  # in TfLite, these would keep boundaries of their own
         before = {subgraph.writers.get(tensor) for tensor in fragment.inputs} & left
         if not before or not claim.shape_values.isdisjoint(fragment.outputs):
             continue

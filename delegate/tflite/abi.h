@@ -10,7 +10,8 @@ enum {
   ALLOCATION_CONSTANT = 1,
   ALLOCATION_ARENA = 2,
   ALLOCATION_DYNAMIC = 4,
-  ALLOCATION_FOLDED = 5 /* on the heap, and filled while preparing */
+  ALLOCATION_FOLDED = 5, /* on the heap, and filled while preparing */
+  ALLOCATION_CUSTOM = 6  /* not TfLite's to free */
 };
 
 enum { QUANTIZATION_NONE = 0, QUANTIZATION_AFFINE = 1, QUANTIZATION_BLOCKWISE = 2, QUANTIZATION_MULTI_AXIS = 3 };
@@ -46,6 +47,23 @@ typedef struct {
   int level_count;
 } TfLiteSparsity;
 
+/* A C++ `tflite::Allocation`: the memory that holds the model's file. */
+typedef struct Allocation Allocation;
+
+typedef struct {
+  void *destructors[2];
+  const char *(*base)(const Allocation *);
+  size_t (*bytes)(const Allocation *);
+} AllocationMethods;
+
+struct Allocation {
+  AllocationMethods *methods;
+};
+
+typedef struct {
+  const char *container, *shared_name;
+} TfLiteVarHandleParams;
+
 /* A runtime's own may be longer, so an array of them is indexed by context.find_stride. */
 typedef struct {
   int type;
@@ -55,7 +73,7 @@ typedef struct {
   int zero_point;
   int allocation_type;
   size_t bytes;
-  const void *allocation;
+  const Allocation *allocation;
   const char *name;
   TfLiteDelegate *delegate;
   int buffer_handle;
@@ -110,12 +128,16 @@ struct TfLiteContext {
   void *implementation;
   int (*resize_tensor)(TfLiteContext *, TfLiteTensor *, TfLiteIntArray *dims);
   void (*report_error)(TfLiteContext *, const char *format, ...);
-  void *add_tensors;
+  int (*add_tensors)(TfLiteContext *, int count, int *first_index);
   int (*get_node)(TfLiteContext *, int index, TfLiteNode **, TfLiteRegistration **);
   int (*replace_nodes)(TfLiteContext *, TfLiteRegistration, TfLiteIntArray *nodes, TfLiteDelegate *);
   int thread_count;
   void *unused[9];
   int (*preview_partitions)(TfLiteContext *, TfLiteIntArray *nodes, TfLiteDelegateParams **, int *count);
+  void *unused_too[3];
+  /* Since 2.14. In an older runtime, other data lies here. */
+  int (*acquire_subgraph)(TfLiteContext *, int number, TfLiteContext **);
+  int (*release_subgraph)(TfLiteContext *, int number);
 };
 
 /* The loader's functions, which it hands to plugin.create. */

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from litekiln.graph.model import Graph, Operator, SparseLevel, Sparsity, Tensor
 from litekiln.graph.options import decode_builtin_options, decode_custom_options
 from litekiln.graph.storage import from_bytes
 from litekiln.graph.tensor import Array, DType, Quantization, Shape, TensorInfo
-from litekiln.kernels.host import CData, address_of, malloc
+from litekiln.kernels.host import CData, address_of, keep_forever, library_of, malloc
 from litekiln.partitioning.claim import Fragment, Subgraph
 from litekiln.tflite.abi import constants, ffi
 
@@ -27,12 +28,28 @@ _UNREAD_QUANTIZATIONS = {
     constants.QUANTIZATION_BLOCKWISE: "blockwise quantization",
     constants.QUANTIZATION_MULTI_AXIS: "multi-axis quantization",
 }
+_TYPE_NUMBERS = {dtype: number for number, dtype in C_TYPES.items()}
 _NOT_IN_PLAN = Operator("DELEGATE", (), ())
 
 
 def int_array(values: Sequence[int]) -> CData:
     """A TfLiteIntArray that Python owns."""
     return ffi.new("TfLiteIntArray *", {"size": len(values), "data": list(values)})
+
+
+def _given_array(values: Sequence[int]) -> CData:
+    """A TfLiteIntArray that TfLite will free."""
+    array = ffi.buffer(int_array(values))
+    given = malloc(len(array))
+    ffi.memmove(given, array, len(array))
+    return given
+
+
+@cache
+def _lasting_text(text: str) -> CData:
+    array = ffi.new("char[]", text.encode())
+    keep_forever(array)
+    return array
 
 
 def read_fragment(params: CData) -> Fragment:
@@ -70,11 +87,19 @@ class Context:
 
     # While claiming
 
-    def read(self) -> Subgraph:
-        """The subgraph. Its constants are views of the model, and last as long as the interpreter."""
+    @property
+    def address(self) -> int:
+        return address_of(self._context)
+
+    def plan(self) -> tuple[int, ...]:
+        """The nodes that TfLite would run, in order."""
         plan = ffi.new("TfLiteIntArray **")
         _check(self._context.get_execution_plan(self._context, plan), "list the nodes")
-        order = _integers(plan[0])
+        return _integers(plan[0])
+
+    def read(self, nodes: Sequence[int] | None = None) -> Subgraph:
+        """The subgraph, by default as planned. Its constants are views, valid as long as the interpreter."""
+        order = self.plan() if nodes is None else nodes
         tensors = [_read_tensor(self._tensor(index)) for index in range(self._context.tensor_count)]
         graph = Graph(tensors, [_NOT_IN_PLAN] * (max(order, default=-1) + 1))
         unreadable = {}
@@ -96,6 +121,58 @@ class Context:
         status = self._context.replace_nodes(self._context, registration[0], int_array(nodes), delegate)
         _check(status, "hand the nodes over")
 
+    @contextlib.contextmanager
+    def other(self, number: int) -> Iterator[Context]:
+        """Another subgraph of the interpreter, whose nodes can be read inside the block."""
+        context, found = self._context, ffi.new("TfLiteContext **")
+        if not self._reaches_others:
+            raise UnsupportedError("this runtime does not let a delegate read other subgraphs")
+        if context.acquire_subgraph(context, number, found) != constants.STATUS_OK:
+            raise UnsupportedError(f"there is no subgraph {number}")
+        try:
+            yield Context(found[0], self.stride)
+        finally:
+            context.release_subgraph(context, number)
+
+    @cached_property
+    def _reaches_others(self) -> bool:
+        """No call tells a runtime's version. But where its context ends sooner, these point to the heap."""
+        functions = self._context.acquire_subgraph, self._context.release_subgraph
+        runtime = library_of(self._context.get_node)
+        return bool(runtime) and all(library_of(function) == runtime for function in functions)
+
+    def model_bytes(self) -> memoryview | None:
+        """The model's file, if one of this subgraph's constants lies in it."""
+        for tensor in map(self._tensor, range(self._context.tensor_count)):
+            if tensor.allocation_type == constants.ALLOCATION_CONSTANT and (file := tensor.allocation):
+                start, size = file.methods.base(file), file.methods.bytes(file)
+                is_inside = 0 < address_of(tensor.data) - address_of(start) < size
+                if is_inside and _copy(start, min(size, 8))[4:] == b"TFL3":
+                    return memoryview(ffi.buffer(start, size))
+        return None
+
+    def add_tensor(self, name: str, values: Array, shared_address: int = 0) -> int:
+        """A new tensor that no node names. It holds a copy of `values`, or lies at `shared_address`."""
+        first = ffi.new("int *")
+        _check(self._context.add_tensors(self._context, 1, first), "add a tensor")
+        index: int = first[0]
+        tensor = self._tensor(index)
+        tensor.name, tensor.type = _lasting_text(name), _TYPE_NUMBERS[DType.of(values)]
+        if shared_address:
+            tensor.allocation_type, tensor.dims = constants.ALLOCATION_CUSTOM, _given_array(values.shape)
+            tensor.data, tensor.bytes = ffi.cast("void *", shared_address), values.nbytes
+        else:
+            tensor.allocation_type = constants.ALLOCATION_FOLDED
+            self._fold(index, values)
+        return index
+
+    def is_added(self, index: int) -> bool:
+        """Whether the tensor is allocated as those of `add_tensor` are."""
+        return self._tensor(index).allocation_type in (
+            constants.ALLOCATION_FOLDED,
+            constants.ALLOCATION_CUSTOM,
+        )
+
     # While preparing and running
 
     @property
@@ -116,10 +193,7 @@ class Context:
         return _copy(tensor.data, tensor.bytes) if is_folded else None
 
     def resize(self, index: int, shape: Shape) -> None:
-        dims = ffi.buffer(int_array(shape))
-        given = malloc(len(dims))  # TfLite frees it
-        ffi.memmove(given, dims, len(dims))
-        status = self._context.resize_tensor(self._context, self._tensor(index), given)
+        status = self._context.resize_tensor(self._context, self._tensor(index), _given_array(shape))
         _check(status, f"resize tensor {index} to {shape}")
 
     def make_dynamic(self, index: int) -> None:
@@ -174,6 +248,8 @@ class Context:
             else:
                 read = partial(_copy, node.builtin_data) if node.builtin_data else None
                 options = decode_builtin_options(code, version, read)
+                if code == "VAR_HANDLE" and read:
+                    options = _read_variable_names(node.builtin_data)
         except UnsupportedError as error:
             reason = str(error)
         inputs, outputs, intermediates = map(_integers, (node.inputs, node.outputs, node.intermediates))
@@ -191,6 +267,15 @@ def _copy(pointer: CData, byte_count: int) -> bytes:
 
 def _text(pointer: CData) -> str:
     return str(ffi.string(pointer), errors="replace") if pointer else ""
+
+
+def _read_variable_names(builtin_data: CData) -> dict[str, str]:
+    """A VAR_HANDLE's options. Names that differ in any byte stay different."""
+    params = ffi.cast("TfLiteVarHandleParams *", builtin_data)
+    pointers = {"container": params.container, "shared_name": params.shared_name}
+    return {
+        key: str(ffi.string(text), errors="surrogateescape") if text else "" for key, text in pointers.items()
+    }
 
 
 def _integers(array: CData) -> tuple[int, ...]:

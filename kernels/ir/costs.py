@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from litekiln.graph.extents import typical
 from litekiln.kernels.backend import Workload
+from litekiln.kernels.ir.control import blocks_of
 from litekiln.kernels.ir.primitives import Contract, Primitive, Scan, View
 
 
@@ -12,7 +13,8 @@ def multiplies(primitive: Primitive) -> int:
         return typical(primitive.output.size * primitive.depth)
     if isinstance(primitive, Scan):
         return typical(primitive.steps) * sum(map(multiplies, primitive.body))
-    return 0
+    # The data decides how often a block runs, so the costliest counts once.
+    return max((sum(map(multiplies, block.primitives)) for block in blocks_of(primitive)), default=0)
 
 
 def bytes_moved(primitive: Primitive) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from litekiln.graph.errors import ExecutionError
 from litekiln.graph.tensor import Array, Shape
 from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.control import If, While
 from litekiln.kernels.ir.expression import Expr
 from litekiln.kernels.ir.operations import Op, compute
 from litekiln.kernels.ir.primitives import (
@@ -187,11 +188,32 @@ def _scan(scan: Scan, memory: dict[Buffer, Array]) -> None:
             memory[carry.state] = memory[carry.current] = memory[carry.history][step] = update
 
 
+def _while(loop: While, memory: dict[Buffer, Array]) -> None:
+    values = [read(carry.initial, memory) for carry in loop.carries]
+    goes_on = read(loop.enters, memory).item()
+    while goes_on:
+        memory.update(zip((carry.current for carry in loop.carries), values, strict=True))
+        run_primitives(loop.body, memory)
+        values = [read(carry.update, memory) for carry in loop.carries]
+        goes_on = read(loop.repeats, memory).item()
+    memory.update(zip(loop.writes, values, strict=True))
+
+
+def _if(choice: If, memory: dict[Buffer, Array]) -> None:
+    block = choice.then if read(choice.condition, memory).item() else choice.otherwise
+    run_primitives(block.primitives, memory)
+    memory.update(zip(choice.outputs, [read(result, memory) for result in block.results], strict=True))
+
+
 def run_primitives(primitives: Iterable[Primitive], memory: dict[Buffer, Array]) -> None:
     """Add each primitive's results to `memory`."""
     for primitive in primitives:
         if isinstance(primitive, Scan):
             _scan(primitive, memory)
+        elif isinstance(primitive, While):
+            _while(primitive, memory)
+        elif isinstance(primitive, If):
+            _if(primitive, memory)
         else:
             assert isinstance(primitive, Producer)
             memory[primitive.output] = evaluate_producer(primitive, memory)

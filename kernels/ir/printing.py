@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields
 
 from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.control import blocks_of
 from litekiln.kernels.ir.expression import Expr
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.primitives import Fold, Primitive, Scan, Window
@@ -54,6 +55,9 @@ class Printer:
                 yield from (f"    {line}" for line in self._expression(name, root))
         if isinstance(primitive, Scan):
             yield from (f"    {line}" for line in self.listing(primitive.body).splitlines())
+        for block in blocks_of(primitive):
+            yield from (f"    {line}" for line in self.listing(block.primitives).splitlines())
+            yield f"    give {', '.join(map(self.name, block.results))}"
 
     def _expression(self, name: str, root: Expr) -> Iterator[str]:
         """A node that is used twice gets a line of its own, so the text grows no faster than the graph."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from litekiln.graph.extents import same
 from litekiln.graph.tensor import Shape
 from litekiln.kernels.ir.buffer import Buffer
+from litekiln.kernels.ir.control import While, blocks_of
 from litekiln.kernels.ir.expression import Expr
 from litekiln.kernels.ir.operations import Op, arithmetic_type
 from litekiln.kernels.ir.primitives import Computation, Contract, Map, Primitive, Reduce, Scan, Scatter, View
@@ -33,6 +34,9 @@ def _problems(primitives: Iterable[Primitive], defined: set[Buffer]) -> Iterator
         if isinstance(primitive, Scan):
             states = {primitive.counter, *(carry.current for carry in primitive.carries)}
             yield from _problems(primitive.body, defined | states)
+        for block in blocks_of(primitive):
+            carries = primitive.carries if isinstance(primitive, While) else ()
+            yield from _problems(block.primitives, defined | {carry.current for carry in carries})
         yield from ((primitive, problem) for problem in _own_problems(primitive))
         for buffer in primitive.writes:
             if buffer in defined or buffer.is_constant:

@@ -5,15 +5,54 @@ from __future__ import annotations
 import bisect
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
+from litekiln.graph.extents import same
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.ir.expression import as_index, axes, load
-from litekiln.kernels.ir.indexing import flatten
-from litekiln.kernels.ir.primitives import Map, Primitive, Scan, Scatter
+from litekiln.kernels.ir.control import Carried
+from litekiln.kernels.ir.expression import Expr, as_index, axes, load
+from litekiln.kernels.ir.indexing import flatten, is_same_position
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.primitives import Carry, Map, Primitive, Scan, Scatter, View
+
+State = TypeVar("State", Carry, Carried)
 
 
 @dataclass(frozen=True, eq=False)
-class Enter(Primitive):
+class Opening(Primitive):
+    """The bracket before a body. It writes the states that the body reads."""
+
+    def steps(self) -> list[Primitive]:
+        """What a plan runs before the body."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Closing(Primitive):
+    """The bracket after a body. What the body wrote cannot be read past it."""
+
+    def steps(self, wanted: Container[Buffer], body_length: int) -> list[Primitive]:
+        """What a plan runs after the body's own steps."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Hold(Primitive):
+    """Keeps buffers in memory before a loop. Fused into their readers, they would be computed each round."""
+
+    buffers: tuple[Buffer, ...]
+
+    @property
+    def whole_reads(self) -> list[Buffer]:
+        return [buffer for buffer in self.buffers if not buffer.is_constant]
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return []
+
+
+@dataclass(frozen=True, eq=False)
+class Enter(Opening):
     scan: Scan
 
     @property
@@ -30,7 +69,7 @@ class Enter(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class Leave(Primitive):
+class Leave(Closing):
     scan: Scan
 
     @property
@@ -83,16 +122,45 @@ class Loop:
 
     counter: Buffer
     count: int
-    body: list[Primitive | Loop]
+    body: list[Statement]
 
 
-def nest_loops(steps: Sequence[Primitive]) -> list[Primitive | Loop]:
-    nested: list[Primitive | Loop] = []
+@dataclass(frozen=True, eq=False)
+class Test(Primitive):
+    """The last `length` steps run only if `flag` is set before them; if it `repeats`, until it is not."""
+
+    flag: Buffer
+    length: int
+    repeats: bool
+    buffer_fields = ("flag",)
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return []
+
+
+@dataclass(frozen=True, eq=False)
+class Tested:
+    """A Test together with the steps that it decides on."""
+
+    flag: Buffer
+    repeats: bool
+    body: list[Statement]
+
+
+Statement = Primitive | Loop | Tested
+
+
+def nest_loops(steps: Sequence[Primitive]) -> list[Statement]:
+    nested: list[Statement] = []
     starts: list[int] = []  # the position of the first step of each
     for position, step in enumerate(steps):
-        if isinstance(step, Repeat):
+        if isinstance(step, Repeat | Test):
             first = bisect.bisect_left(starts, position - step.length)
-            nested[first:] = [Loop(step.counter, step.count, nested[first:])]
+            if isinstance(step, Repeat):
+                nested[first:] = [Loop(step.counter, step.count, nested[first:])]
+            else:
+                nested[first:] = [Tested(step.flag, step.repeats, nested[first:])]
             starts[first:] = [position - step.length]
         else:
             nested.append(step)
@@ -102,6 +170,45 @@ def nest_loops(steps: Sequence[Primitive]) -> list[Primitive | Loop]:
 
 def copy(source: Buffer, target: Buffer, origin: tuple[int, ...] = ()) -> Map:
     return Map(target, load(source, axes(source.shape)), origin=origin)
+
+
+def copied_buffer(value: Expr, output: Buffer) -> Buffer | None:
+    """The buffer whose bytes `output` gets, if `value` does no more than copy them."""
+    if (
+        value.op is not Op.LOAD
+        or value.detail.dtype is not output.dtype
+        or not same(value.detail.size, output.size)
+    ):
+        return None
+    read, written = flatten(value.args, value.detail.shape), flatten(axes(output.shape), output.shape)
+    return value.detail if is_same_position(read, written) else None
+
+
+def separate_updates(
+    carries: Sequence[State], body: Sequence[Primitive], origin: tuple[int, ...]
+) -> tuple[tuple[State, ...], list[Map]]:
+    """The carries with updates that are safe to pass on, and the copies that fill the new ones.
+
+    An update may lie in another state, which the closing copies would overwrite: it may be that state, a view
+    of it, or a Scatter that a plan runs in place.
+    """
+    bases: dict[Buffer, Buffer] = {}
+    for step in body:
+        if isinstance(step, View):
+            bases[step.output] = bases.get(step.source, step.source)
+        elif isinstance(step, Scatter) and step.initial is not None:
+            source = copied_buffer(step.initial, step.output) or step.output
+            bases[step.output] = bases.get(source, source)
+    unsafe = {carry.current for carry in carries}
+    unsafe.update(step.output for step in body if isinstance(step, Scatter))
+    separated, copies = [], []
+    for carry in carries:
+        base = bases.get(carry.update, carry.update)
+        if base in unsafe and base is not carry.current:
+            copies.append(copy(carry.update, Buffer(carry.update.shape, carry.update.dtype), origin))
+            carry = replace(carry, update=copies[-1].output)
+        separated.append(carry)
+    return tuple(separated), copies
 
 
 def open_scans(primitives: list[Primitive], kept: set[Buffer]) -> list[Primitive]:
@@ -116,11 +223,9 @@ def _opened(primitive: Primitive) -> Iterator[Primitive]:
     if primitive.steps == 0:
         yield from (copy(carry.initial, carry.state, origin) for carry in primitive.carries)
         return
-    # An update may be another state, or a view of one, which the closing copies would overwrite.
-    fresh = [Buffer(carry.update.shape, carry.update.dtype) for carry in primitive.carries]
-    pairs = list(zip(primitive.carries, fresh, strict=True))
-    scan = replace(primitive, carries=tuple(replace(carry, update=update) for carry, update in pairs))
+    carries, copies = separate_updates(primitive.carries, primitive.body, origin)
+    scan = replace(primitive, carries=carries)
     yield Enter(scan, origin=origin)
     yield from open_scans(list(primitive.body), set())
-    yield from (copy(carry.update, update, origin) for carry, update in pairs)
+    yield from copies
     yield Leave(scan, origin=origin)

@@ -13,6 +13,8 @@ from litekiln.kernels.ir.primitives import Computation, Primitive
 from litekiln.kernels.ir.printing import Printer
 from litekiln.kernels.ir.verify import verify
 from litekiln.kernels.passes.cleanup import drop_unused, see_through_views
+from litekiln.kernels.passes.control import open_control_flow
+from litekiln.kernels.passes.counting import simplify_loops
 from litekiln.kernels.passes.fusion import fuse_epilogues, inline_elementwise, inline_maps
 from litekiln.kernels.passes.loops import open_scans
 from litekiln.kernels.passes.windows import absorb_padding, unroll_small_reductions
@@ -20,7 +22,14 @@ from litekiln.kernels.passes.windows import absorb_padding, unroll_small_reducti
 # A pass takes the primitives and the buffers that must still be there afterwards.
 Pass = Callable[[list[Primitive], set[Buffer]], list[Primitive]]
 
-SIMPLIFY: tuple[Pass, ...] = (open_scans, see_through_views, absorb_padding, unroll_small_reductions)
+SIMPLIFY: tuple[Pass, ...] = (
+    simplify_loops,
+    open_control_flow,
+    open_scans,
+    see_through_views,
+    absorb_padding,
+    unroll_small_reductions,
+)
 # Elementwise work goes to the producer, where it is free, before other maps can draw it away.
 FUSE: tuple[Pass, ...] = (inline_elementwise, fuse_epilogues, see_through_views, inline_maps, fuse_epilogues)
 

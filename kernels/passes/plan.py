@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import constant
 from litekiln.kernels.ir.primitives import Computation, Map, Primitive, Scatter, View
-from litekiln.kernels.passes.loops import Enter, Leave, Repeat, copy
+from litekiln.kernels.passes.control import LeaveBranch
+from litekiln.kernels.passes.loops import Closing, Hold, Opening, Repeat, Test, copied_buffer, copy
 from litekiln.kernels.passes.slices import Concatenate, Part, Slice
 
 Lifetime = tuple[int, int]  # the first and the last step that use a buffer
@@ -18,7 +19,7 @@ Lifetime = tuple[int, int]  # the first and the last step that use a buffer
 
 @dataclass
 class Plan:
-    """`steps` are Map, Reduce, Contract, Scatter and Repeat. Inside a loop, they may overwrite a buffer."""
+    """`steps` are Map, Reduce, Contract, Scatter, Repeat and Test. A loop's may overwrite a buffer."""
 
     steps: list[Primitive] = field(default_factory=list)
     views: dict[Buffer, Buffer] = field(default_factory=dict)  # each view, and the buffer that it shows
@@ -60,27 +61,59 @@ def make_plan(computation: Computation) -> Plan:
     plan = Plan(tensors={buffer: position for position, buffer in enumerate(computation.inputs)})
     wanted = {buffer for primitive in computation.primitives for buffer in primitive.reads}
     wanted.update(computation.outputs, (value for _, value in computation.updates))
-    loop_starts = []
-    for primitive in computation.primitives:
+    open_bodies: list[tuple[Opening, int]] = []  # with the position of each one's first step
+    for position, primitive in enumerate(computation.primitives):
         if isinstance(primitive, View):
             plan.views[primitive.output] = plan.home(primitive.source)
         elif isinstance(primitive, Slice):
             plan.parts[primitive.output] = Part(primitive.source, primitive.axis, primitive.start)
         elif isinstance(primitive, Concatenate):
             _place_parts(plan, primitive)
-        elif isinstance(primitive, Enter):
+        elif isinstance(primitive, Opening):
             plan.steps += primitive.steps()
-            loop_starts.append(len(plan.steps))
-        elif isinstance(primitive, Leave):
-            plan.steps += primitive.steps(wanted, len(plan.steps) - loop_starts.pop())
+            open_bodies.append((primitive, len(plan.steps)))
+        elif isinstance(primitive, Closing):
+            _close_body(plan, primitive, wanted, open_bodies.pop()[1])
         elif isinstance(primitive, Scatter) and primitive.initial is not None:
-            start = Map(primitive.output, primitive.initial, origin=primitive.origin)
-            plan.steps += [start, replace(primitive, initial=None)]
-        else:
+            states = open_bodies[-1][0].writes if open_bodies else []
+            _add_scatter(plan, primitive, states, computation.primitives[position + 1 :])
+        elif not isinstance(primitive, Hold):
             plan.steps.append(primitive)
     _bind_outputs(plan, computation)
     _store_updates(plan, computation)
     return plan
+
+
+def _add_scatter(plan: Plan, scatter: Scatter, states: Container[Buffer], later: Sequence[Primitive]) -> None:
+    """It works in place on one of the `states` of its loop, if nothing reads the old value afterwards."""
+    assert scatter.initial is not None
+    writes, source = replace(scatter, initial=None), copied_buffer(scatter.initial, scatter.output)
+    if source is not None and (home := plan.home(source)) in states:
+        still_read = (plan.home(buffer) for step in (writes, *later) for buffer in step.reads)
+        if home not in still_read:
+            plan.views[scatter.output] = home
+            plan.steps.append(writes)
+            return
+    plan.steps += [Map(scatter.output, scatter.initial, origin=scatter.origin), writes]
+
+
+def _close_body(plan: Plan, closing: Closing, wanted: Container[Buffer], start: int) -> None:
+    """Add the closing steps, less the copies of what already lies in its place."""
+    if isinstance(closing, LeaveBranch):
+        for result, output in zip(closing.results, closing.outputs, strict=True):
+            plan.views.setdefault(result, output)
+    for step in closing.steps(wanted, len(plan.steps) - start):
+        if isinstance(step, Repeat | Test):
+            plan.steps.append(replace(step, length=len(plan.steps) - start))
+        elif not _is_idle_copy(plan, step):
+            plan.steps.append(step)
+
+
+def _is_idle_copy(plan: Plan, step: Primitive) -> bool:
+    if not isinstance(step, Map):
+        return False
+    source = copied_buffer(step.value, step.output)
+    return source is not None and plan.home(source) is plan.home(step.output)
 
 
 def _place_parts(plan: Plan, concatenation: Concatenate) -> None:

@@ -15,14 +15,18 @@ from litekiln.kernels.cpu.planning.schedule import (
     For,
     ForBands,
     ForImages,
+    If,
     Node,
     Run,
+    While,
     nodes_in,
     runs_in,
 )
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.passes.plan import Lifetime, place_in_arena
 from litekiln.kernels.size_code import Size, SizeCode
+
+Loop = For | While | If | ForImages | ForBands  # an If has one round, or none
 
 STATUS_OFFSET = 0  # in the slack before the first buffer, which nothing else writes
 
@@ -82,10 +86,10 @@ def lifetimes(allocation: Allocate, memory: Memory) -> dict[Buffer, Lifetime]:
         for owner in _owners_used(run, memory):
             if owner in own:
                 spans[owner] = spans.get(owner, (position,))[0], position
-    loops = [node for node in nodes_in(allocation) if isinstance(node, For | ForImages | ForBands)]
+    loops = [node for node in nodes_in(allocation) if isinstance(node, Loop)]
     for loop in reversed(loops):
         inside = [positions[run] for run in runs_in(loop)]
-        for owner in own.intersection(_owners_used(loop, memory)):
+        for owner in own.intersection(_owners_used(loop, memory)) if inside else ():
             first, last = spans[owner]
             is_local = inside[0] <= first and last <= inside[-1]
             if not is_local or _outlasts_a_round(owner, loop, allocation):
@@ -97,11 +101,14 @@ def _owners_used(node: Node, memory: Memory) -> list[Buffer]:
     steps = [run.step for run in runs_in(node)]
     buffers = [buffer for step in steps for buffer in step.reads + step.writes]
     buffers += [loop.counter for loop in nodes_in(node) if isinstance(loop, For)]
+    buffers += [test.flag for test in nodes_in(node) if isinstance(test, While | If)]
     return [memory.location(buffer).owner for buffer in buffers]
 
 
-def _outlasts_a_round(owner: Buffer, loop: For | ForImages | ForBands, allocation: Allocate) -> bool:
+def _outlasts_a_round(owner: Buffer, loop: Loop, allocation: Allocate) -> bool:
     """For a buffer that only this loop uses."""
+    if isinstance(loop, While | If):
+        return False
     if isinstance(loop, For):
         return owner is loop.counter
     if allocation.scope is Scope.PROGRAM or loop not in allocation.body:  # each round has a part of it

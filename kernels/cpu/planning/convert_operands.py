@@ -19,7 +19,7 @@ from litekiln.kernels.ir.indexing import Indices, load_padded
 from litekiln.kernels.ir.primitives import Contract, Fold, Map, Primitive, Reduce, View
 from litekiln.kernels.ir.traversal import with_total
 from litekiln.kernels.passes.cleanup import redirect_loads
-from litekiln.kernels.passes.loops import copy
+from litekiln.kernels.passes.loops import Closing, copy
 
 
 class _Converter:
@@ -34,7 +34,12 @@ class _Converter:
         self._converted: dict[tuple[Buffer, DType, int], Buffer] = {}
         self.replacements: dict[Buffer, tuple[Buffer, int]] = {}
 
-    def convert(self, contract: Contract) -> list[Primitive]:
+    def steps_for(self, primitive: Primitive) -> list[Primitive]:
+        if isinstance(primitive, Closing):  # a conversion inside that body may not have run
+            self._converted.clear()
+        return self._convert(primitive) if isinstance(primitive, Contract) else [primitive]
+
+    def _convert(self, contract: Contract) -> list[Primitive]:
         dot, source = dot_for(contract, self._target), contract.input
         offset, steps = _storage_offset(source.dtype, dot), list[Primitive]()
         key = (source, dot.inputs, contract.input_zero)
@@ -81,11 +86,7 @@ def _moved_limits(dtype: DType, offset: int) -> tuple[int, int] | None:
 
 def convert_operands(target: Target, primitives: list[Primitive], kept: set[Buffer]) -> list[Primitive]:
     converter = _Converter(target, primitives, kept)
-    converted = [
-        step
-        for primitive in primitives
-        for step in (converter.convert(primitive) if isinstance(primitive, Contract) else [primitive])
-    ]
+    converted = [step for primitive in primitives for step in converter.steps_for(primitive)]
     return _read_converted(converted, converter.replacements)
 
 

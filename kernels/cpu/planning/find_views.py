@@ -22,7 +22,7 @@ from litekiln.kernels.ir.primitives import Contract, Map, Primitive, Reduce, Vie
 from litekiln.kernels.ir.traversal import substitute, walk
 from litekiln.kernels.passes.cleanup import has_check
 from litekiln.kernels.passes.fusion import is_in_step
-from litekiln.kernels.passes.loops import Enter, Leave
+from litekiln.kernels.passes.loops import Closing, Opening
 from litekiln.kernels.passes.slices import Concatenate, Slice, is_contiguous
 
 
@@ -37,8 +37,8 @@ class _Family:
 def find_views(target: Target, primitives: list[Primitive], kept: set[Buffer]) -> list[Primitive]:
     finder, result, depth = _ViewFinder(target, primitives, kept), [], 0
     for primitive in primitives:
-        if isinstance(primitive, Enter | Leave):  # a loop overwrites its buffers, so they stay apart
-            depth += 1 if isinstance(primitive, Enter) else -1
+        if isinstance(primitive, Opening | Closing):  # a loop overwrites its buffers, so they stay apart
+            depth += 1 if isinstance(primitive, Opening) else -1
         result += [primitive] if depth else finder.replacement(primitive)
     return result
 

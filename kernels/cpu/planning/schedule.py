@@ -55,6 +55,22 @@ class For:
 
 
 @dataclass(frozen=True, eq=False)
+class While:
+    """Run the body for as long as the scalar `flag` is not zero. The body sets it for the next round."""
+
+    flag: Buffer
+    body: Sequence[Node]
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    """Run the body unless the scalar `flag` is zero."""
+
+    flag: Buffer
+    body: Sequence[Node]
+
+
+@dataclass(frozen=True, eq=False)
 class ForImages:
     """Run the body for each of `count` groups of images, in any order."""
 
@@ -93,7 +109,7 @@ class Parallel:
     body: Sequence[Node]
 
 
-Node = Run | For | ForImages | ForBands | Allocate | Parallel
+Node = Run | For | While | If | ForImages | ForBands | Allocate | Parallel
 
 
 def nodes_in(root: Node) -> Iterator[Node]:
@@ -124,10 +140,14 @@ def _lines(node: Node, memory: Memory, printer: Printer) -> Iterator[str]:
         yield from (f"  {line}" for line in _lines(child, memory, printer))
 
 
-def _heading(node: For | ForImages | ForBands | Allocate | Parallel, printer: Printer) -> str:
+def _heading(node: For | While | If | ForImages | ForBands | Allocate | Parallel, printer: Printer) -> str:
     match node:
         case For():
             return f"For {printer.name(node.counter)} below {node.count}:"
+        case While():
+            return f"While {printer.name(node.flag)}:"
+        case If():
+            return f"If {printer.name(node.flag)}:"
         case ForImages():
             return f"For each of {node.count} groups of images:"
         case ForBands():

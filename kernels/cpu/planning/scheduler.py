@@ -10,19 +10,19 @@ from litekiln.kernels.cpu.planning.bands import find_chains, make_band_loop
 from litekiln.kernels.cpu.planning.image_loops import find_image_loops, make_image_loop
 from litekiln.kernels.cpu.planning.memory import Memory, Scope
 from litekiln.kernels.cpu.planning.methods import choose_method
-from litekiln.kernels.cpu.planning.schedule import Allocate, For, ForImages, Node, Run, runs_in
+from litekiln.kernels.cpu.planning.schedule import Allocate, For, ForImages, If, Node, Run, While, runs_in
 from litekiln.kernels.cpu.planning.thread_counts import Sharer
 from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.costs import describe
 from litekiln.kernels.ir.primitives import Contract, Map, Primitive, Producer, Reduce
-from litekiln.kernels.passes.loops import Loop, nest_loops
+from litekiln.kernels.passes.loops import Loop, Statement, Tested, nest_loops
 from litekiln.kernels.passes.plan import Plan
 
 
 def make_schedule(plan: Plan, memory: Memory, target: Target) -> Allocate:
     """It moves the buffers of its loops in `memory`."""
-    body = list(_Scheduler(plan, memory, target).program())
+    body = list(_Scheduler(plan, memory, target).nodes(nest_loops(plan.steps)))
     used = (buffer for node in body for run in runs_in(node) for buffer in _buffers(run.step))
     locations = [memory.location(buffer) for buffer in used if memory.is_in_arena(buffer)]
     owners = dict.fromkeys(location.owner for location in locations if location.scope is Scope.PROGRAM)
@@ -44,22 +44,24 @@ class _Scheduler:
         """Of each owner. A step counts once for each name by which it uses the owner's memory."""
         return Counter(self._memory.location(buffer).owner for step in steps for buffer in _buffers(step))
 
-    def program(self) -> Iterator[Node]:
-        for is_free, group in itertools.groupby(nest_loops(self._plan.steps), self._is_free):
+    def nodes(self, statements: Sequence[Statement]) -> Iterator[Node]:
+        for is_free, group in itertools.groupby(statements, self._is_free):
             if is_free:
                 yield from self._by_images([step for step in group if isinstance(step, Producer)])
             else:
                 yield from map(self._as_it_stands, group)
 
-    def _is_free(self, step: Primitive | Loop) -> bool:
+    def _is_free(self, step: Statement) -> bool:
         """Whether it may be cut into regions that run between other steps': it overwrites nothing."""
         if not isinstance(step, Map | Reduce | Contract) or step.output in self._plan.views:
             return False
         return self._writer_counts[step.output] == 1
 
-    def _as_it_stands(self, step: Primitive | Loop) -> Node:
+    def _as_it_stands(self, step: Statement) -> Node:
         if isinstance(step, Loop):
-            return For(step.counter, step.count, [self._as_it_stands(inner) for inner in step.body])
+            return For(step.counter, step.count, list(self.nodes(step.body)))
+        if isinstance(step, Tested):
+            return (While if step.repeats else If)(step.flag, list(self.nodes(step.body)))
         return self._sharer.shared(self._run(step, step))
 
     def _run(self, step: Primitive, whole: Primitive) -> Run:

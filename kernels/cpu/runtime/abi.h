@@ -1,7 +1,7 @@
 /* The records through which a program drives the native runtime.
    The build makes the cffi module abi_h.py of this file. cffi has no preprocessor. */
 
-enum { RUN, REPEAT, IMAGES, BANDS }; /* the kinds of Node */
+enum { RUN, REPEAT, IMAGES, BANDS, WHILE, IF }; /* the kinds of Node */
 
 /* A call of `void kernel(arguments, begin, end, frame)`. */
 typedef struct {
@@ -22,7 +22,7 @@ typedef struct Node {
   struct Node *children;
   int64_t child_count;
   int64_t count;    /* of rounds, groups of images, or items */
-  int32_t *counter; /* REPEAT */
+  int32_t *counter; /* REPEAT; for WHILE and IF, the flag */
   int64_t band, warm_up;
 } Node;
 

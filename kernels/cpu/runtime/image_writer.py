@@ -22,10 +22,12 @@ from litekiln.kernels.cpu.planning.schedule import (
     For,
     ForBands,
     ForImages,
+    If,
     Node,
     Pace,
     Parallel,
     Run,
+    While,
     runs_in,
 )
 from litekiln.kernels.cpu.runtime.abi_h import ffi
@@ -166,9 +168,17 @@ class ImageWriter:
         counts = {"call_count": len(self._calls[run]), "workload": self._workloads[run]}
         return {"kind": CONSTANTS.RUN, "calls": calls, **counts}
 
-    def _loop(self, loop: For | ForImages | ForBands) -> Fields:
+    def _loop(self, loop: For | While | If | ForImages | ForBands) -> Fields:
         children = self._append("Node", [self._node(child) for child in loop.body])
-        common: Fields = {"children": children, "child_count": len(loop.body), "count": loop.count}
+        body: Fields = {"children": children, "child_count": len(loop.body)}
+        if isinstance(loop, While | If):
+            flag = self._argument(self._context.memory.storage(loop.flag))
+            return {
+                "kind": CONSTANTS.WHILE if isinstance(loop, While) else CONSTANTS.IF,
+                "counter": flag,
+                **body,
+            }
+        common: Fields = {**body, "count": loop.count}
         if isinstance(loop, For):
             counter = self._argument(self._context.memory.storage(loop.counter))
             return {"kind": CONSTANTS.REPEAT, "counter": counter, **common}

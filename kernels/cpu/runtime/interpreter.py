@@ -64,6 +64,14 @@ def _is_kind(code: Function, node: Record, kind: int) -> Value:
     return code.compare("eq", node.load("kind"), kind)
 
 
+def _has_failed(code: Function, frame: Record) -> Value:
+    return is_set(code, code.load(I32, frame.follow("program").load("status")))
+
+
+def _flag(code: Function, node: Record) -> Value:
+    return code.load(I32, node.load("counter"))
+
+
 def _run_children(code: Function, node: Record, frame: Record) -> None:
     code.call("litekiln_run_nodes", VOID, node.load("children"), node.load("child_count"), frame.pointer)
 
@@ -109,6 +117,8 @@ def _run_nodes() -> Function:
     code = Function(VOID, [POINTER, I64, POINTER])
     nodes, count, frame = code.parameters[0], code.parameters[1], record(code, "Frame", code.parameters[2])
     with code.each(0, count) as number:
+        with code.when(_has_failed(code, frame)):  # so that no state is stored, and no loop goes on for ever
+            code.ret()
         node = record(code, "Node", nodes).element(number)
         threads = _threads_for(code, node, frame)
         is_step = _is_kind(code, node, CONSTANTS.RUN)
@@ -130,6 +140,12 @@ def _run_loop(code: Function, node: Record, frame: Record, threads: Value) -> No
     count = node.load("count")
     with code.when(_is_kind(code, node, CONSTANTS.REPEAT)), code.loop(0, count) as loop:
         code.store(code.resize(as_value(loop.index), I32), node.load("counter"))
+        _run_children(code, node, frame)
+    with code.when(_is_kind(code, node, CONSTANTS.WHILE)), code.forever() as done:
+        code.leave_if(code.compare("eq", _flag(code, node), 0), done)
+        code.leave_if(_has_failed(code, frame), done)
+        _run_children(code, node, frame)
+    with code.when(_is_kind(code, node, CONSTANTS.IF)), code.when(code.compare("ne", _flag(code, node), 0)):
         _run_children(code, node, frame)
     with code.when(_is_kind(code, node, CONSTANTS.BANDS)):
         with code.when(code.compare("eq", threads, 1)):

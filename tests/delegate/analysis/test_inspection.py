@@ -61,6 +61,8 @@ def test_every_subgraph_is_reported():
         (1, (0, 1), True),
     ]
     report = litekiln.inspect(model_bytes(loop(3)), {"backends": "CpuRef"})
+    assert [(node.subgraph, node.partition) for node in report.claimed] == [(0, 0), (1, 0), (2, 0), (2, 0)]
+    report = litekiln.inspect(model_bytes(loop(3)), {"backends": "CpuRef", "exclude-operators": "WHILE"})
     assert [node.operator for node in report.unclaimed] == ["WHILE"]
     assert [node.subgraph for node in report.claimed] == [1, 2, 2]
 
