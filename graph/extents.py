@@ -64,6 +64,7 @@ class Atom:
 
 Monomial = tuple[int, ...]  # the numbers of the atoms that it multiplies, in order
 Polynomial = dict[Monomial, int]
+FrozenPolynomial = frozenset[tuple[Monomial, int]]
 
 
 class Relation(Enum):
@@ -90,8 +91,9 @@ class FreeSizes:
     guards: dict[Guard, str] = field(default_factory=dict)  # each with the line that asked
     atoms: list[Atom] = field(default_factory=list)
     known_least: dict[Extent, int] = field(default_factory=dict)  # until a guard narrows an atom
+    floors: dict[FrozenPolynomial, int] = field(default_factory=dict)  # the least that the guards allow
     _operations: dict[tuple[Kind, int, int], Extent] = field(default_factory=dict)
-    _extents: dict[frozenset[tuple[Monomial, int]], Extent] = field(default_factory=dict)
+    _extents: dict[FrozenPolynomial, Extent] = field(default_factory=dict)
 
     def add(self, current: int, typical: int | None = None) -> int:
         """A new free size, from 1 to LARGEST_FREE_SIZE. Add them all before any arithmetic."""
@@ -137,16 +139,19 @@ class FreeSizes:
             self._narrow(-extent)
 
     def _narrow(self, extent: int) -> None:
-        """Learn the range of an atom, from factor * atom + offset >= 0."""
-        terms = dict(_terms(extent))
-        offset = terms.pop((), 0)
-        if len(terms) == 1 and len(monomial := next(iter(terms))) == 1:
-            atom, factor = self.atoms[monomial[0]], terms[monomial]
+        """Learn from extent >= 0."""
+        assert isinstance(extent, Extent)
+        terms, scale, offset = extent.factored
+        floor = -(offset // scale)
+        self.floors[terms] = max(self.floors.get(terms, floor), floor)
+        (monomial, sign), *others = terms
+        if not others and len(monomial) == 1:
+            atom = self.atoms[monomial[0]]
             self.known_least.clear()
-            if factor > 0:
-                atom.least = max(atom.least, -(offset // factor))
+            if sign > 0:
+                atom.least = max(atom.least, floor)
             else:
-                atom.greatest = min(atom.greatest, offset // -factor)
+                atom.greatest = min(atom.greatest, -floor)
 
 
 def _terms(value: int) -> Polynomial:
@@ -274,6 +279,14 @@ class Extent(_Integer):
         """Bounds that stay the same when later guards narrow them, as interned expressions need."""
         return bounds(self)
 
+    @cached_property
+    def factored(self) -> tuple[FrozenPolynomial, int, int]:
+        """As terms * scale + offset, where the terms have no constant and no common factor."""
+        varying = {monomial: factor for monomial, factor in self.terms.items() if monomial}
+        scale = math.gcd(*varying.values())
+        terms = frozenset((monomial, factor // scale) for monomial, factor in varying.items())
+        return terms, scale, self.terms.get((), 0)
+
     __add__ = __radd__ = _binary(_add, operator.add)
     __sub__ = _binary(lambda left, right: left + -right, operator.sub)
     __rsub__ = _binary(lambda left, right: -left + right, _swapped(operator.sub))
@@ -283,6 +296,7 @@ class Extent(_Integer):
     __mod__ = _binary(_modulo, operator.mod)
     __rmod__ = _binary(_swapped(_modulo), _swapped(operator.mod))
     __divmod__ = _binary(lambda left, right: (left // right, left % right), divmod)
+    __rdivmod__ = _binary(lambda left, right: (right // left, right % left), _swapped(divmod))
     __truediv__ = _binary(lambda left, right: int(left) / int(right), operator.truediv)
     __rtruediv__ = _binary(lambda left, right: int(right) / int(left), _swapped(operator.truediv))
     __ge__ = _binary(lambda left, right: _is_not_negative(left - right), operator.ge)
@@ -360,14 +374,7 @@ def same(left: int, right: int) -> bool:
     """Whether they are equal at every shape."""
     if not (isinstance(left, Extent) or isinstance(right, Extent)):
         return left == right
-    if left is right or current(left) != current(right):
-        return left is right
-    difference = left - right
-    if not isinstance(difference, Extent):
-        return True
-    guards = difference.sizes.guards
-    is_guarded = (difference, Relation.ZERO) in guards or (-difference, Relation.ZERO) in guards
-    return is_guarded or bounds(difference) == (0, 0)
+    return left is right or (current(left) == current(right) and bounds(left - right) == (0, 0))
 
 
 def same_shape(left: Sequence[int], right: Sequence[int]) -> bool:
@@ -429,7 +436,9 @@ def least(value: int) -> int:
     known = value.sizes.known_least
     if value not in known:
         known[value] = _find_least(value.terms, value.sizes.atoms)
-    return known[value]
+    terms, scale, offset = value.factored
+    floor = value.sizes.floors.get(terms)
+    return known[value] if floor is None else max(known[value], floor * scale + offset)
 
 
 def _find_least(terms: Polynomial, atoms: list[Atom]) -> int:

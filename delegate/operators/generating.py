@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -67,7 +69,7 @@ def validate_zeros_like_operator(node: Node) -> Buffer:
 def validate_range_operator(node: Node) -> Buffer:
     require_copyable(node, WIDE_TYPES, *node.inputs)
     dtype = node.output.dtype
-    bounds = [operand.sizes("bounds")[()] for operand in node.inputs]
+    bounds: list[Any] = [operand.sizes("bounds")[()] for operand in node.inputs]
     if is_fixed(*bounds) or not (dtype.is_integer or are_exact_in_float32(bounds)):
         return _fixed_range(node)
     start, _, step = (constant(bound, dtype) for bound in bounds)

@@ -176,7 +176,8 @@ def number_range(operands: Operands) -> Shape:
     operands.expect(3)
     for position in range(3):
         operands.require_shape(position, ())
-    start, limit, step = values = [operands.constant(position)[()] for position in range(3)]
+    values: list[Any] = [operands.constant(position)[()] for position in range(3)]
+    start, limit, step = values
     is_integer = all(operands.info(position).dtype.is_integer for position in range(3))
     if not (is_integer or is_fixed(*values)):
         is_integer = are_exact_in_float32(values)

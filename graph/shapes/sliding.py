@@ -27,7 +27,7 @@ class Window(NamedTuple):
 def window(extent: int, size: int, stride: int, dilation: int, padding: str) -> Window:
     """Slide a window of `size` taps over `extent` elements, with "SAME" or "VALID" padding."""
     check(
-        min(size, stride, dilation) > 0,
+        size > 0 and min(stride, dilation) > 0,
         f"window size {size}, stride {stride} and dilation {dilation} must all be positive",
     )
     span = (size - 1) * dilation + 1

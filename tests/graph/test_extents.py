@@ -78,6 +78,15 @@ def test_the_shapes_of_ordinary_layers_simplify():
     assert not sizes.guards
 
 
+def test_what_a_guard_says_is_known_afterwards():
+    sizes = FreeSizes()
+    fine, coarse = ceil_divide(side := sizes.add(64), 16), ceil_divide(side, 32)
+    assert not same(2 * coarse, fine)
+    assert 2 * coarse == fine
+    assert same(2 * coarse, fine) and 8 * coarse + 1 > 4 * fine
+    assert len(sizes.guards) == 1
+
+
 def test_whatever_needs_a_number_fixes_the_extent():
     for use in (range, float, lambda extent: extent * 0.5, np.zeros, lambda extent: np.arange(3) * extent):
         sizes = FreeSizes()
