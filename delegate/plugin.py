@@ -28,18 +28,17 @@ from litekiln.kernels.host import CData, address_of, keep_forever, require_execu
 from litekiln.options import Options, idle_options, parse_options
 from litekiln.partitioning.backends import Backends
 from litekiln.partitioning.claim import Claim, decide
-from litekiln.partitioning.history import Histories
 from litekiln.partitioning.partition import Partition
 from litekiln.partitioning.variables import with_variables
 from litekiln.tflite.abi import constants, ffi
 from litekiln.tflite.context import Context, find_stride, read_fragment, report_error
 from litekiln.tflite.fast_invoke import Dispatcher, node_functions
 from litekiln.tflite.offers import Offer
+from litekiln.tflite.repeated_offers import FirstOffer, FirstOffers
 
 _logger = logging.getLogger("litekiln")
 _OK: int = constants.STATUS_OK
 
-_HISTORIES_KEPT = 1024
 _KERNEL_NAME = ffi.new("char[]", b"litekiln")
 
 # What TfLite holds the address of. Daemon threads may still run them while Python exits, so they outlive it.
@@ -60,6 +59,7 @@ class Handover(NamedTuple):
 
     context: Context
     claim: Claim
+    first_offer: FirstOffer
 
 
 @dataclass
@@ -101,8 +101,7 @@ class Plugin:
         # By the address of a context that is yet to be offered: the claim that runs its nodes already.
         self._absorbed = weakref.WeakValueDictionary[int, Claim]()
         self._partition_numbers = itertools.count()
-        # Runtimes up to 2.14 create their partitions anew at each resize, if XNNPACK holds any node.
-        self._histories = functools.lru_cache(_HISTORIES_KEPT)(lambda _subgraph, _fragment: Histories())
+        self._first_offers = FirstOffers()
         self._is_usable = True
         try:
             self._backends = Backends(options)
@@ -119,6 +118,8 @@ class Plugin:
             if self._absorbed.pop(context.address, None):  # it never runs by itself, so nothing is compiled
                 self._report(Claim(context.read()))
                 return
+            first_offer = self._first_offers.recall(context.address, context.was_delegated)
+            context.first_shapes = first_offer.shapes
             claim = self._answer(context)
         except Exception as error:
             if self.options.disable_tflite_runtime_fallback:
@@ -126,7 +127,7 @@ class Plugin:
             _logger.warning("a subgraph stays with TfLite: %s", _describe(error))
             return
         self._report(claim)
-        self._handovers[subgraph] = Handover(context, claim)
+        self._handovers[subgraph] = Handover(context, claim, first_offer)
         try:
             context.replace(claim.nodes, self._registration, self._delegate)
         finally:
@@ -146,11 +147,11 @@ class Plugin:
 
     def add_partition(self, subgraph: CData, params: CData) -> Partition:
         """Create one of the partitions that TfLite has made of the nodes being claimed."""
-        context, claim = self._handovers[subgraph]
+        context, claim, first_offer = self._handovers[subgraph]
         dispatcher = Dispatcher(self.callbacks)
         fragment = with_variables(read_fragment(params), claim.graph)
         partition = Partition(context, claim, fragment, self._backends, self.options, dispatcher)
-        partition.histories = self._histories(address_of(subgraph), partition.fragment)
+        partition.histories = first_offer.histories[fragment]
         if observation := _observation.get():
             observation.partitions.append(partition)
         is_timed = observation is not None and observation.is_timed

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -84,6 +85,7 @@ class Context:
 
     def __init__(self, context: CData, stride: int) -> None:
         self._context, self.stride = context, stride
+        self.first_shapes: dict[tuple[int, str], Shape] = {}  # which `read` keeps to, by index and name
 
     # While claiming
 
@@ -100,7 +102,7 @@ class Context:
     def read(self, nodes: Sequence[int] | None = None) -> Subgraph:
         """The subgraph, by default as planned. Its constants are views, valid as long as the interpreter."""
         order = self.plan() if nodes is None else nodes
-        tensors = [_read_tensor(self._tensor(index)) for index in range(self._context.tensor_count)]
+        tensors = [self._as_first_read(index) for index in range(self._context.tensor_count)]
         graph = Graph(tensors, [_NOT_IN_PLAN] * (max(order, default=-1) + 1))
         unreadable = {}
         for index in order:
@@ -108,6 +110,10 @@ class Context:
             if reason:
                 unreadable[index] = reason
         return Subgraph(graph, order, unreadable)
+
+    def was_delegated(self) -> bool:
+        """Whether any delegate has been applied to the subgraph, even one that was then undone."""
+        return any(self._tensor(index).delegate for index in range(self._context.tensor_count))
 
     def preview(self, nodes: Sequence[int]) -> list[Fragment]:
         """The partitions that TfLite would make of these nodes."""
@@ -231,6 +237,13 @@ class Context:
 
     def _tensor(self, index: int) -> CData:
         return ffi.cast("TfLiteTensor *", ffi.cast("char *", self._context.tensors) + index * self.stride)
+
+    def _as_first_read(self, index: int) -> Tensor:
+        tensor = _read_tensor(self._tensor(index))
+        first = self.first_shapes.setdefault((index, tensor.name), tensor.info.shape)
+        if first == tensor.info.shape or tensor.data is not None:
+            return tensor
+        return replace(tensor, info=replace(tensor.info, shape=first))
 
     def _read_node(self, index: int) -> tuple[Operator, str]:
         """The operator, and the reason if its options cannot be read."""

@@ -8,13 +8,30 @@ from pathlib import Path
 
 import pytest
 
+from tests.delegate.models import split_network
 from tests.hosts.commands import PROJECT, run
+from tests.support import model_bytes
 from tests.support.programs import require_programs
 
 pytestmark = pytest.mark.slow
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates on an x86-64 machine")
 REPLAY = ("-m", "tests.support.replay")
 SAMPLE = "60"
+# That runtime offers the subgraph again at each resize. This prints whether general programs then serve.
+RESIZE_BESIDE_XNNPACK = """
+import sys, litekiln
+from litekiln.plugin import observe
+from tflite_runtime.interpreter import Interpreter, load_delegate
+
+with observe() as observation:
+    interpreter = Interpreter(sys.argv[1], experimental_delegates=[load_delegate(litekiln.library_path())])
+    for height in (6, 7, 12):
+        interpreter.resize_tensor_input(0, (1, height, 9, 8))
+        interpreter.allocate_tensors()
+        interpreter.invoke()
+        assert list(interpreter.get_output_details()[0]["shape"]) == [height, 72]
+        print(observation.partitions[-1].variant.pattern is not None)
+"""
 
 
 def find_python(version):
@@ -47,6 +64,8 @@ def test_tflite_runtime_with_numpy_1_gives_the_oracles_results(environment, whee
     python = install(environment, f"{wheel}[tflite-runtime]", version="3.11")
     run("uv", "pip", "uninstall", "--python", python, "ai-edge-litert")
     run(python, *REPLAY, recorded, cwd=outside)
+    (environment / "split.tflite").write_bytes(model_bytes(split_network()))
+    assert run(python, "-c", RESIZE_BESIDE_XNNPACK, environment / "split.tflite") == "False\nTrue\nTrue\n"
 
 
 @pytest.mark.parametrize(
