@@ -13,6 +13,7 @@ from litekiln.analysis.session import runtime_errors
 from litekiln.analysis.subgraphs import Subgraph
 from litekiln.cli.flags import add_delegate_options, delegate_options
 from litekiln.cli.models import FORMATS
+from litekiln.cli.terminal import progress
 from litekiln.graph.errors import ExecutionError, InvalidArgumentError
 from litekiln.kernels.cache import Cache
 from litekiln.options import parse_options
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     cache.require_writable()
     for path in arguments.models:
         content = load_as_tflite(path)
-        with runtime_errors(f"compile {path}"), compiling_only():
+        with runtime_errors(f"compile {path}"), compiling_only(), progress(f"compiling {path}"):
             backends = _compile(content, options, arguments.shapes or [None])
         if others := set(backends).difference(parsed.backends):
             raise ExecutionError(f"{path} could only be prepared for {', '.join(sorted(others))}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,8 +15,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from litekiln.diagnostics.layers import printable
+from litekiln.kernels.progress import watch_progress
 
 _WIDTH_OF_A_FILE = 10_000  # so that a row stays one line, for grep
+_QUIET_SECONDS = 1.0
+_SECONDS_BETWEEN_DRAWINGS = 0.1
 
 
 def print_line(text: str = "") -> None:
@@ -55,7 +59,34 @@ def progress(first: str) -> Iterator[Callable[[str], None]]:
         disable=not console.is_terminal,
     ) as display:
         task = display.add_task(printable(first))
-        yield lambda step: display.update(task, description=printable(step), refresh=True)
+        line = _ProgressLine(lambda text: display.update(task, description=printable(text), refresh=True))
+        line.show_step(first)
+        with watch_progress(line.show_compiling):
+            yield line.show_step
+
+
+class _ProgressLine:
+    """A command's step, and after it how far the compiler is, once the step has taken a second."""
+
+    def __init__(self, draw: Callable[[str], None]) -> None:
+        self._draw = draw
+        self._step = ""
+        self._next_drawing = 0.0
+        self._shows_compiling = False
+
+    def show_step(self, step: str) -> None:
+        self._step, self._shows_compiling = step, False
+        self._next_drawing = time.monotonic() + _QUIET_SECONDS
+        self._draw(step)
+
+    def show_compiling(self, detail: str) -> None:
+        if not detail and self._shows_compiling:
+            self._shows_compiling = False
+            self._draw(self._step)
+        elif detail and time.monotonic() >= self._next_drawing:
+            self._shows_compiling = True
+            self._next_drawing = time.monotonic() + _SECONDS_BETWEEN_DRAWINGS
+            self._draw(f"{self._step}: {detail}")
 
 
 def size_text(byte_count: float) -> str:

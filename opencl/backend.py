@@ -12,6 +12,7 @@ import numpy as np
 from litekiln.graph.errors import BackendUnavailableError, ClRuntimeUnavailableError, ExecutionError
 from litekiln.kernels.backend import Backend
 from litekiln.kernels.cache import Artifact, Cache
+from litekiln.kernels.progress import report_progress
 from litekiln.opencl.binding import cl
 from litekiln.opencl.blueprint import Blueprint, Float16Storage
 from litekiln.opencl.device import DOTS, Device
@@ -67,6 +68,7 @@ class GpuBackend(Backend):
         if status := program.blueprint.overflow_status:  # built now, since an inference must not wait for it
             wider = self._program(computation, key, _Recipe(self.device, tuning, Float16Storage.WEIGHTS))
             program.hand_over_on(status, wider)
+        report_progress("")
         return program
 
     def _on_this_device(self, key: str | None) -> str | None:
@@ -113,10 +115,12 @@ class GpuBackend(Backend):
         from litekiln.opencl.compiler import Compiler
 
         device, tuning, storage = recipe
+        report_progress("writing OpenCL kernels")
         compiler = Compiler(computation, device, storage=storage, launch_weight=tuning.launch_weight)
         assumed = tuning.devices(device, len(compiler.chains))
         while True:
             blueprint = compiler.blueprint(assumed)
+            report_progress(f"the driver is building {len(blueprint.launches)} kernels")
             built = self._kernels(blueprint, device)
             limits = self._exceeded_limits(blueprint, built) if built else {}
             if not limits:

@@ -8,6 +8,7 @@ from litekiln.kernels.cpu.runtime.image import ProgramImage
 from litekiln.kernels.cpu.runtime.program import CpuProgram, Runtime, resize_function
 from litekiln.kernels.cpu.targets.catalogue import TARGETS, runnable_targets
 from litekiln.kernels.ir.primitives import Computation
+from litekiln.kernels.progress import report_progress
 
 
 class CpuBackend(Backend):
@@ -29,5 +30,6 @@ class CpuBackend(Backend):
         artifact = (
             build() if key is None else self._cache.fetch(f"{self.name} {self.target.name} {key}", build)
         )
+        report_progress("")
         resize = resize_function(self._cache) if computation.sizes and computation.sizes.free else 0
         return CpuProgram(ProgramImage.from_artifact(artifact), Runtime.shared(self._cache), resize)

@@ -37,6 +37,7 @@ from litekiln.kernels.llvm.function import Module
 from litekiln.kernels.passes.fusion import fuse_epilogues
 from litekiln.kernels.passes.pipeline import FUSE, SIMPLIFY, Pass, run_passes
 from litekiln.kernels.passes.plan import make_plan
+from litekiln.kernels.progress import report_progress
 
 _logger = logging.getLogger("litekiln.passes")
 
@@ -61,6 +62,7 @@ class Kernels:
 
 
 def compile_computation(computation: Computation, target: Target) -> ProgramImage:
+    report_progress("scheduling")
     scheduled = schedule(computation, target)
     with Batches(target.processor) as batches:
         kernels = emit_kernels(scheduled, batches.offer)
@@ -89,7 +91,9 @@ def schedule(computation: Computation, target: Target) -> Schedule:
 
 def emit_kernels(scheduled: Schedule, on_progress: Callable[[Module], None] = lambda _: None) -> Kernels:
     kernels = Kernels(KernelContext(scheduled.target, scheduled.memory), {})
-    for run in runs_in(scheduled.root):
+    runs = list(runs_in(scheduled.root))
+    for number, run in enumerate(runs, 1):
+        report_progress(f"writing kernel {number} of {len(runs)}")
         kernels.calls[run] = _calls_for(kernels.context, run)
         on_progress(kernels.context.module)
     return kernels

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from litekiln.kernels.cancellation import check_cancelled
 from litekiln.kernels.llvm.function import Module
 from litekiln.kernels.llvm.jit import Processor, compile_object
+from litekiln.kernels.progress import report_progress
 
 _BATCH_CHARACTERS = 200_000
 
@@ -52,7 +53,11 @@ class Batches:
         """Object files that hold every function between them."""
         self._take(module)
         self._stop_thread()  # LLVM serves one thread at a time anyway
-        return [self._compile(batch) for batch in self._batches]
+        objects = []
+        for number, batch in enumerate(self._batches, 1):
+            report_progress(f"making machine code, part {number} of {len(self._batches)}")
+            objects.append(self._compile(batch))
+        return objects
 
     def _take(self, module: Module) -> _Batch:
         batch = _Batch(module.tail(self._taken))

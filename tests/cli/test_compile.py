@@ -2,6 +2,7 @@ import platform
 
 import pytest
 
+from litekiln.cli import terminal
 from litekiln.cli.main import main
 from litekiln.kernels.cpu.targets.catalogue import TARGETS
 from litekiln.kernels.llvm import jit
@@ -15,6 +16,21 @@ GRAPH = quantized_network()
 def model(tmp_path):
     (tmp_path / "model.tflite").write_bytes(model_bytes(GRAPH))
     return str(tmp_path / "model.tflite")
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "quiet_seconds", "is_shown"), [("1", 0, True), ("1", 1000, False), ("0", 0, False)]
+)
+def test_a_terminal_shows_how_far_a_slow_compilation_is(
+    model, tmp_path, monkeypatch, capsys, is_terminal, quiet_seconds, is_shown
+):
+    monkeypatch.setenv("TTY_COMPATIBLE", is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "500")
+    monkeypatch.setattr(terminal, "_QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_DRAWINGS", 0)
+    assert main(["compile", model, "--cache-dir", str(tmp_path / "cache")]) == 0
+    assert ("writing kernel 1 of" in capsys.readouterr().err) == is_shown
 
 
 def test_a_later_load_compiles_nothing(model, tmp_path, monkeypatch):
