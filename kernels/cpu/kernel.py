@@ -7,23 +7,25 @@ from operands that `arguments` and the `Frame` of `runtime/abi.h` locate between
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from litekiln.graph.extents import same
 from litekiln.graph.tensor import Array, DType
-from litekiln.kernels.cpu.planning.memory import Location, Memory
+from litekiln.kernels.cpu.planning.memory import Location, Memory, is_table
 from litekiln.kernels.cpu.runtime.abi_h import ffi
 from litekiln.kernels.cpu.targets.element_types import register_type
 from litekiln.kernels.cpu.targets.target import Target
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import USES_CHECK, Expr
-from litekiln.kernels.ir.traversal import buffers_read
+from litekiln.kernels.ir.operations import Op
+from litekiln.kernels.ir.traversal import buffers_read, loads, walk
 from litekiln.kernels.llvm.function import Function, Module
 from litekiln.kernels.llvm.structs import Record
 from litekiln.kernels.llvm.values import I64, POINTER, VOID, Type, Value, literal
+from litekiln.kernels.passes import pipeline
 from litekiln.kernels.status import StatusTable
 
 STATUS = Buffer((1,), DType.INT32)  # where a failed check leaves its number
@@ -74,6 +76,7 @@ class KernelContext:
     module: Module = field(default_factory=Module)
     statuses: StatusTable = field(default_factory=StatusTable)
     scratch_bytes: int = 0  # for each thread
+    written: dict[Hashable, Task] = field(default_factory=dict)  # see `Kernel.write_once`
 
 
 class Kernel:
@@ -159,6 +162,50 @@ class Kernel:
     def _argument(self, argument: Argument, kind: Type) -> Value:
         self._arguments.append(argument)
         return self.code.load_on_entry(kind, self._table, 8 * (len(self._arguments) - 1))
+
+    def write_once(self, roots: Sequence[Expr], choices: Hashable, write: Callable[[], Task]) -> Task:
+        """What `write` gives. If an earlier layer needed the same code, only the arguments are new.
+
+        The rest of the code must follow from these flattened `roots` and the `choices`. Tests check that.
+        """
+        if any(
+            read.args[0].has_load for read in loads(*roots)
+        ):  # a table of indices may be read into the code
+            return write()
+        key, arguments = (self.code.body, self._outline(roots), choices), tuple(self._arguments)
+        earlier = self.context.written.get(key)
+        if earlier is None:
+            task = write()
+            if len(task.arguments) == len(arguments):
+                self.context.written[key] = task
+            return task
+        task = replace(earlier, arguments=arguments)
+        assert not pipeline.VERIFIES or write() == task, f"{task.kernel} does not serve its second layer"
+        return task
+
+    def _outline(self, roots: Sequence[Expr]) -> Hashable:
+        """Equal for expressions that differ only in the values of their arguments."""
+        numbers: dict[Expr, int] = {}
+        outline: list[Hashable] = []
+        for part in walk(*roots):
+            numbers[part] = len(numbers)
+            operands = tuple([numbers[arg] for arg in part.args])
+            if part in self._factors:
+                outline.append((part.dtype, part.bounds, self._factors[part]))
+            elif part.op is Op.LOAD:
+                outline.append((self._outline_of_storage(part.detail), part.bounds, operands))
+            elif part.args:
+                outline.append((part.op, part.dtype, part.detail, part.bounds, operands))
+            else:
+                outline.append(part)
+        pointers = tuple(map(self._outline_of_storage, self._pointers))
+        return tuple(outline), tuple(numbers[root] for root in roots), pointers
+
+    def _outline_of_storage(self, storage: Buffer) -> Hashable:
+        place = self._pointers[storage].text, self.origins.get(storage)
+        if storage.is_constant:
+            return place, storage.dtype, is_table(storage)
+        return place, storage.dtype, storage.size, self.memory.has_slack(storage)
 
     def finish(self, name: str, total: int, rows_per_item: int = 1, first_row: int = 0) -> Task:
         module = self.context.module

@@ -190,12 +190,36 @@ class Finisher:
         kernel.pointer(storage)
         kernel.prepare_for([value])
         kernel.pass_factors(_scales_in(value))
+        self._code = kernel.code
         self._store = Store(Vectors(kernel, convolution.lanes), storage, address, value)
 
     def finish(self, corner: Corner, runs: Sequence[Sequence[Sum]]) -> None:
         """Each run lists sums that are neighbours in the output's memory."""
         for run in runs:
             self._store.emit([self._point(corner, item) for item in run])
+
+    def finish_row(self, corner: Corner, runs: Sequence[Sequence[Sum]], pixels: int) -> None:
+        """Like `finish`, for a tile of one row. A long epilogue runs in a loop, a few pixels at a time.
+
+        Its sums then pass through memory, but most would be spilled for its constants anyway.
+        """
+        code, planes, chains = self._code, self._kind.planes, self._store.chains
+        sums = sorted((item for run in runs for item in run), key=lambda item: (item.x, item.plane))
+        steps = [step for step in range(ceil_divide(chains, planes), pixels // 2 + 1) if pixels % step == 0]
+        if chains == 1 or not steps or any(item.pixels > 1 for item in sums):
+            self.finish(corner, runs)
+            return
+        step, size = steps[0], self._convolution.target.vector_bytes
+        spilled = code.stack(len(sums) * size)
+        for position, item in enumerate(sums):
+            code.store(item.value, spilled, position * size)
+        with code.loop(0, pixels // step) as loop:
+            own = code.offset(spilled, loop.index, step * planes * size)
+            run = [
+                item._replace(value=code.load(item.value.type, own, position * size))
+                for position, item in enumerate(sums[: step * planes])
+            ]
+            self.finish(corner._replace(x=code.linear(corner.x, (loop.index, step))), [run])
 
     def _point(self, corner: Corner, item: Sum) -> Point:
         convolution, kind = self._convolution, self._kind

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
@@ -146,12 +147,29 @@ class _DenseKernel:
         self._finisher = Finisher(convolution, self._kernel, kind)
 
     def emit(self, records: range) -> Task:
+        kernel, every = self._kernel, None
+        if self._plan.split is not Split.CHANNELS:
+            every = Span(kernel.number(records.start), kernel.number(records.stop))
+        roots = self._convolution.roots(self._kind.form)
+        return kernel.write_once(roots, self._choices(records), lambda: self._write(records, every))
+
+    def _choices(self, records: range) -> Hashable:
+        """All that the code depends on, besides the epilogue."""
+        plan, rounds, convolution = self._plan, self._plan.rounds, self._convolution
+        contract = convolution.contract
+        layer = contract.output.shape, contract.weights.shape, contract.window, convolution.epilogue.sums
+        layouts = convolution.source, convolution.memory.layout(contract.output)
+        loops = plan.height, plan.width, plan.tile, plan.split, plan.has_pixels_outside, len(plan.kinds)
+        weights = rounds.weight_format, rounds.units, rounds.is_sparse, rounds.panel_bytes, self._prefetches
+        return layer, layouts, loops, weights, self._kind, records
+
+    def _write(self, records: range, every: Span | None) -> Task:
+        """`every` is the records as arguments, unless they are the task's items."""
         kernel, plan = self._kernel, self._plan
         own, rows, columns = Span(kernel.begin, kernel.end), Span(0, self._rows), Span(0, plan.columns)
-        if plan.split is Split.CHANNELS:
+        if every is None:
             self._compute(Region(rows, columns, own))
             return replace(kernel.finish("dense", len(plan.kinds)), begin=records.start, end=records.stop)
-        every = Span(kernel.number(records.start), kernel.number(records.stop))
         if plan.split is Split.ROWS:
             self._compute(Region(own, columns, every))
             return kernel.finish("dense", self._rows)
@@ -188,7 +206,7 @@ class _DenseKernel:
             column, _ = code.split(corner.x, plan.tile.pixels, plan.columns)
             visit = code.linear(column, (row, plan.columns)), typical(self._rows * plan.columns)
         sums = self._loop.sums(record, corner, Tile(pixels, self._kind.planes), visit)
-        self._finisher.finish(corner, self._in_memory_order(sums, pixels))
+        self._finisher.finish_row(corner, self._in_memory_order(sums, pixels), pixels)
 
     @property
     def _prefetches(self) -> bool:

@@ -105,6 +105,10 @@ class _MapKernel:
         return self._region.finish("transpose", condition)
 
     def emit(self, condition: int = 1) -> Task:
+        choices = "map", self._box.geometry, condition
+        return self._region.kernel.write_once(self._box.roots, choices, lambda: self._write(condition))
+
+    def _write(self, condition: int) -> Task:
         region, strides, loops = self._region, self._strides, self._loops
         if is_long_copy(self._value, self._storage.dtype, strides, loops):
             copy_runs(region, self._storage, self._box, loops)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from litekiln.graph.extents import exact_quotient, is_fixed, same, typical
@@ -31,6 +31,11 @@ class Nest:
     @staticmethod
     def over(roots: Sequence[Expr], outer: Iterable[Expr], folded: Iterable[Expr] = ()) -> Nest:
         return Nest(tuple(roots), _varying(outer), _varying(folded))
+
+    @property
+    def geometry(self) -> Hashable:
+        """Everything but the roots."""
+        return self.outer, self.folded, tuple(self.starts.items()), self.untiled
 
     def reindexed(self, old: Expr, value: Expr, new: Sequence[Expr]) -> Nest:
         """Replace the axis `old` by `value`, an expression in the axes `new`."""

@@ -47,6 +47,11 @@ class _Reduction:
         ]
 
     def emit(self) -> Task:
+        leader = tuple(self._leading_address().items())
+        choices = self._step.fold, self._step.is_ordered, self._box.geometry, leader
+        return self._kernel.write_once(self._box.roots, choices, self._write)
+
+    def _write(self) -> Task:
         leader = self._leading_address()
         outer = self._strides.merged(self._region.axes)
         folded = sorted(self._box.folded, key=lambda index: -abs(typical(leader.get(index, 0))))

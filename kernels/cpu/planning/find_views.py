@@ -99,6 +99,8 @@ class _ViewFinder:
         if found is None:
             return []
         along, cuts = found
+        if not self._can_cut(step.output, along, cuts[:-1]):
+            return []
         pieces = [_piece(step, along, start, stop) for start, stop in itertools.pairwise(cuts)]
         parts: list[Buffer] = []
         for piece in pieces:
@@ -136,12 +138,16 @@ class _ViewFinder:
             for buffer in piece.reads
         )
 
+    def _can_cut(self, whole: Buffer, along: int, starts: Sequence[int]) -> bool:
+        """Whether parts that start there are runs of memory, or else whole planes."""
+        if is_contiguous(whole.shape, along):
+            return True
+        return along == 3 and is_fixed(*starts) and not any(start % self._lanes for start in starts)
+
     def _join(self, whole: Buffer, parts: Sequence[Buffer], along: int, starts: Sequence[int]) -> bool:
         """Put them in one family, if one layout can suit them and all that they share memory with."""
         is_in_planes = not is_contiguous(whole.shape, along)
-        if is_in_planes and (
-            along != 3 or not is_fixed(*starts) or any(start % self._lanes for start in starts)
-        ):
+        if not self._can_cut(whole, along, starts):
             return False
         homes = [self._home(buffer) for buffer in (whole, *parts)]
         families = {self._families.get(home) or _Family([home], is_in_planes) for home in homes}
