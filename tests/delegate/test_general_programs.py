@@ -109,6 +109,17 @@ def test_the_groups_of_a_convolution_stay_fixed(code, filter_shape):
     assert subject.free_size_counts() == [0, 3]
 
 
+def test_fixed_rows_of_a_slice_that_a_free_size_bounds():
+    builder, x = start((20, 18))
+    head = builder.add("STRIDED_SLICE", [x, integers(0, 0), integers(15, 18), integers(1, 1)])
+    rows = builder.add("TILE", [head, integers(1, 4)])
+    picked = builder.add("EMBEDDING_LOOKUP", [integers(2, 11), rows])
+    joined = builder.add("CONCATENATION", [head, random_array((15, 1), np.float32)], axis=1)
+    subject = Subject(builder.finish([rows, picked, joined]))
+    subject.run((20, 18), (15, 18))
+    assert not subject.run((17, 18))
+
+
 def test_a_size_that_fails_a_guard_is_a_clear_error():
     builder, x = start((8,), (-1,))
     subject = Subject(builder.finish([builder.add("NEG", [builder.add("RESHAPE", [x, integers(-1, 4)])])]))

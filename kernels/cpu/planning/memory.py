@@ -145,9 +145,12 @@ class Memory:
         return load(storage, [layout.position(safe)])
 
     def flattened(self, root: Expr) -> Expr:
-        return rewrite(
-            root, lambda part: self.element(part.detail, part.args) if part.op is Op.LOAD else part
-        )
+        def from_storage(part: Expr) -> Expr:
+            # A node may simplify to one of its operands, which is flat already.
+            is_unflattened = part.op is Op.LOAD and part.detail not in self._stored
+            return self.element(part.detail, part.args) if is_unflattened else part
+
+        return rewrite(root, from_storage)
 
     def tolerates_spare_lanes(self, *roots: Expr) -> bool:
         """Whether flattened expressions stay inside litekiln's memory over the whole range of their axes."""
