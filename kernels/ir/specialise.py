@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 from litekiln.graph.extents import Extent
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import Expr, axis, constant, load
 from litekiln.kernels.ir.operations import Op
-from litekiln.kernels.ir.primitives import Carry, Primitive, Window
 from litekiln.kernels.ir.traversal import walk, with_args
 
 Item = TypeVar("Item")
@@ -33,7 +32,7 @@ class Specialiser:
             result = self._expression(item)
         elif isinstance(item, tuple):
             result = tuple(map(self, item))
-        elif isinstance(item, Primitive | Carry | Window):
+        elif is_dataclass(item) and not isinstance(item, type):
             result = replace(item, **{each.name: self(getattr(item, each.name)) for each in fields(item)})
         return result  # type: ignore[no-any-return]
 

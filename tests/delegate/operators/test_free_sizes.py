@@ -308,6 +308,15 @@ def test_arithmetic_that_extents_lack_fixes_only_its_own_size():
     assert failing_guards(computation, (2, 16, 3))
 
 
+def test_a_range_of_fractions_fixes_its_length():
+    add = Network()
+    x = add.input("", tensor((2, 9, 3, 4)))
+    limit = add("CAST", add.size(x, 1), dtype=FLOAT32)
+    graph = add.finish([add("RANGE", np.float32(0), limit, np.float32(0.1))])
+    assert_general(graph, image, [(2, 9, 3), (1, 9, 5)])
+    assert failing_guards(lower_general(graph, image, (2, 9, 3))[1], (2, 8, 3))
+
+
 def test_values_from_another_partition_may_hold_extents():
     add = Network()
     x, wanted = add.input("", tensor((6, 4))), add.input("", tensor((2,), DType.INT32))
