@@ -8,7 +8,9 @@ from litekiln.kernels.cpu import compiler
 from litekiln.kernels.cpu.backend import CpuBackend
 from litekiln.plugin import observe
 from tests.delegate.models import integers, left_to_tflite, quantized_network, split_network, start
+from tests.delegate.programs import Scope
 from tests.delegate.test_claims import behind_where
+from tests.delegate.test_control_flow import noise, recurrence
 from tests.support import model_bytes, random_array, seeded_inputs
 from tests.support.case import assert_matches
 from tests.support.host import EAGER, delegated, logged_warnings, oracle, python_calls, run_steps
@@ -163,6 +165,25 @@ def test_sizes_that_the_data_decides_run_no_python():
     subject.feed(steps(3, 5, 0))
     assert len(subject.partitions) == 2
     assert not subject.feed(steps(12, 2, 0, 3, 7))
+
+
+def test_a_sequence_grows_with_no_python_in_a_loop_that_tflite_runs():
+    def step(body, _counter, rows):
+        row = body.add("REDUCE_MAX", [body.add("NEG", [rows]), integers(0)], keep_dims=True)
+        return [body.add("CONCATENATION", [rows, row], axis=0)]
+
+    main = Scope()
+    count, first = main.takes((), DType.INT32), main.takes((1, 16), signature=(-1, 16))
+    subject = Subject(main.model(*main.repeat(count, [first], step)))
+    subject.feed([[np.int32(4), random_array((1, 16), np.float32)]])
+    assert not subject.feed([[np.int32(30), random_array((1, 16), np.float32)]])
+    assert any(variant.pattern for partition in subject.partitions for variant in partition.variants)
+
+
+def test_a_claimed_loop_takes_any_length():
+    subject = Subject(recurrence(), tolerance="sum")
+    subject.feed([[noise(length, 1, 8)] for length in (5, 7)])
+    assert not subject.feed([[noise(length, 1, 8)] for length in (2, 40)])
 
 
 def test_an_input_that_stays_empty_leaves_the_others_free():
