@@ -14,6 +14,7 @@ from litekiln.graph.tensor import DType
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.builder import Builder
 from litekiln.kernels.ir.control import Block, Carried, If, While
+from litekiln.kernels.ir.indexing import flatten, load_padded
 from litekiln.lowering.limits import MAX_NODES, UNSTEADY_SHAPE
 from litekiln.lowering.node import Node, Support, Validator, require
 
@@ -120,9 +121,13 @@ def validate_read_variable_operator(node: Node) -> Buffer:
 
 
 def validate_assign_variable_operator(node: Node) -> Buffer:
+    """TfLite's reads keep the file's shape, and copy as many elements as that has. A scalar's do not."""
     old, new = node.input(0).buffer, node.input(1).buffer
-    require(_have_same_shapes([old], [new]), f"{UNSTEADY_SHAPE} when the variable is assigned")
-    return new
+    if _have_same_shapes([old], [new]):
+        return new
+    require(old.rank, f"{UNSTEADY_SHAPE} when the variable is assigned")
+    flat = node.build.view(new, (new.size,))
+    return node.build.map(old.shape, old.dtype, lambda at: load_padded(flat, [flatten(at, old.shape)], 0))
 
 
 def validate_var_handle_operator(node: Node) -> list[Buffer]:

@@ -103,6 +103,12 @@ class Linker:
         name = self.handles[operator.inputs[0]]
         inputs = (self._value_of(name), *operator.inputs[1:])
         if operator.code == "READ_VARIABLE":
+            shapes = [
+                self.graph.tensors[tensor].info.shape for tensor in operator.outputs if tensor != ABSENT
+            ]
+            require(
+                shapes == [self._variables[name].shape], "the file gives it another shape than its variable's"
+            )
             return replace(operator, inputs=inputs)
         self._latest[name] = self._new_value(name)
         return replace(operator, inputs=inputs, outputs=(self._latest[name],))

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from litekiln.graph.extents import is_fixed
 from litekiln.kernels.ir.buffer import Buffer
-from litekiln.kernels.ir.expression import USES_CHECK, Expr, as_index, load
+from litekiln.kernels.ir.derived import known_values
+from litekiln.kernels.ir.expression import USES_CHECK, Expr, as_index, constant, load
 from litekiln.kernels.ir.indexing import flatten, unflatten
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.primitives import Map, Primitive, View
@@ -27,7 +28,7 @@ class Scalars:
 
     def elements(self, buffer: Buffer) -> list[Expr]:
         """In row-major order. Those of a buffer that is not known are loads."""
-        return self._known.get(buffer) or [load(buffer, at) for at in _positions(buffer)]
+        return [self._resolved(load(buffer, at)) for at in _positions(buffer)]
 
     def forwarded(self, primitive: Primitive) -> Primitive:
         """The primitive, computing each known element where it used to load it."""
@@ -45,8 +46,16 @@ class Scalars:
         if not has_check and len(walk(*elements)) <= _LARGEST_EXPRESSION:
             self._known[primitive.output] = elements
 
+    def _learn_from_sizes(self, buffer: Buffer) -> None:
+        if (values := known_values(buffer)) is not None:
+            self._known[buffer] = [constant(value, buffer.dtype) for value in values.reshape(-1).tolist()]
+
     def _resolved(self, part: Expr) -> Expr:
-        if part.op is not Op.LOAD or part.detail not in self._known:
+        if part.op is not Op.LOAD:
+            return part
+        if part.detail.derivation and part.detail not in self._known and _is_small(part.detail):
+            self._learn_from_sizes(part.detail)
+        if part.detail not in self._known:
             return part
         position = flatten(part.args, part.detail.shape)
         return self._known[part.detail][position.detail % part.detail.size] if position.is_constant else part

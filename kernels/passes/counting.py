@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from litekiln.graph.extents import greatest, is_fixed, maximum, minimum, same
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.control import Block, Carried, If, While
 from litekiln.kernels.ir.evaluate import evaluate
-from litekiln.kernels.ir.expression import INT32, INT64, USES_CHECK, Expr, cast, constant, linear_form, load
+from litekiln.kernels.ir.expression import (
+    INT32,
+    INT64,
+    USES_CHECK,
+    USES_SIZE,
+    Expr,
+    cast,
+    constant,
+    linear_form,
+    load,
+)
+from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.primitives import Carry, Map, Primitive, Scan, View
 from litekiln.kernels.ir.scalars import Scalars
 from litekiln.kernels.ir.traversal import loads
@@ -59,32 +71,52 @@ def _view_if_copy(step: Primitive) -> Primitive:
 
 def _as_counter(carry: Carried, scalars: Scalars) -> _Counter | None:
     initial = carry.initial
-    if not initial.is_constant or initial.size != 1 or initial.dtype not in (INT32, INT64):
+    if not initial.is_constant or not same(initial.size, 1) or initial.dtype not in (INT32, INT64):
         return None
     (current,), (update,) = scalars.elements(carry.current), scalars.elements(carry.update)
     terms, stride = linear_form(update)
-    return _Counter(carry, initial.value.item(), stride) if terms == {current: 1} else None
+    is_steady = list(terms) == [current] and same(terms[current], 1) and is_fixed(stride)
+    return _Counter(carry, initial.value.item(), stride) if is_steady else None
 
 
 def _count_rounds(loop: While, counters: Sequence[_Counter], scalars: Scalars) -> int | None:
     """None unless the condition depends on the counters alone, and none of them wraps around."""
-    if not loop.enters.is_constant:
-        return None
-    if not loop.enters.value.item():
+    (enters,), (repeats,) = scalars.elements(loop.enters), scalars.elements(loop.repeats)
+    if enters.is_constant and not enters.detail:
         return 0
-    rounds = np.arange(_MOST_ROUNDS)
-    known = {}
-    for carry, start, stride in counters:
-        if abs(start) + abs(stride) * (_MOST_ROUNDS + 1) > INT32.limits[1]:
-            return None
-        (current,) = scalars.elements(carry.current)
-        known[current] = (start + stride * rounds).astype(carry.current.dtype.numpy)
-    (repeats,) = scalars.elements(loop.repeats)
-    if repeats.uses & USES_CHECK or not all(part in known for part in loads(repeats)):
+    by_value = {scalars.elements(counter.carry.current)[0]: counter for counter in counters}
+    if not enters.is_constant or repeats.uses & USES_CHECK or not by_value.keys() >= set(loads(repeats)):
         return None
+    find = _solve_last_round if repeats.uses & USES_SIZE else _search_last_round
+    if (last := find(repeats, by_value)) is None:
+        return None
+    reaches = (abs(start) + abs(stride) * (greatest(last) + 1) for _, start, stride in counters)
+    return last + 1 if max(reaches, default=0) <= INT32.limits[1] else None
+
+
+def _search_last_round(repeats: Expr, counters: Mapping[Expr, _Counter]) -> int | None:
+    rounds = np.arange(_MOST_ROUNDS)
     with np.errstate(all="ignore"):
+        known = {
+            value: (start + stride * rounds).astype(value.dtype.numpy)
+            for value, (_, start, stride) in counters.items()
+        }
         stops = np.flatnonzero(~evaluate(repeats, known, {}))
-    return int(stops[0]) + 1 if len(stops) else None
+    return int(stops[0]) if len(stops) else None
+
+
+def _solve_last_round(repeats: Expr, counters: Mapping[Expr, _Counter]) -> int | None:
+    """For free sizes: the condition must be that counters which grow by one are below their limits."""
+    if repeats.op is Op.AND:
+        first, second = (_solve_last_round(part, counters) for part in repeats.args)
+        return None if first is None or second is None else minimum(first, second)
+    if repeats.op is not Op.LESS or repeats.args[0].dtype is not INT32:
+        return None
+    terms, offset = linear_form(repeats.args[0], minus=repeats.args[1])
+    for value, (_, start, stride) in counters.items():
+        if list(terms) == [value] and same(terms[value], 1) and stride == 1:
+            return maximum(-offset - start, 0)
+    return None
 
 
 def _tidied(body: Sequence[Primitive], results: Sequence[Buffer]) -> list[Primitive]:
@@ -99,7 +131,7 @@ def _uncounted(loop: While) -> list[Primitive]:
 
 
 def _counted(loop: While, counters: Sequence[_Counter], rounds: int) -> list[Primitive]:
-    origin, step = loop.origin, Buffer((), INT32, bounds=(0, max(rounds - 1, 0)))
+    origin, step = loop.origin, Buffer((), INT32, bounds=(0, max(greatest(rounds) - 1, 0)))
     counted = [counter.carry for counter in counters]
     carries = tuple(_with_history(carry, rounds) for carry in loop.carries if carry not in counted)
     updates = tuple(carry.update for carry in carries)

@@ -75,6 +75,17 @@ def test_a_counted_loop_writes_one_row_and_weighs_its_inputs_beforehand(update, 
     assert len(body) <= 5
 
 
+def test_later_lengths_share_one_counted_loop(caplog):
+    with observe() as observation:
+        interpreter = delegated(model_bytes(recurrence()), options=STRICT)
+    run_steps(interpreter, [[noise(5, 1, 8)]])
+    with caplog.at_level(TRACE, "litekiln"):
+        run_steps(interpreter, [[noise(length, 1, 8)] for length in (9, 2, 30, 1)])
+    (schedule,) = [message for message in caplog.messages if message.startswith("the schedule")]
+    assert "below s0:" in schedule
+    assert len(observation.partitions[0].variants) == 2
+
+
 def test_the_data_decides_the_rounds_even_none(backend):
     def step(body, counter, rows):
         row = body.add("ADD", [body.add("GATHER", [rows, np.int32(0)]), np.float32(1)])

@@ -61,6 +61,11 @@ def test_state_lasts_through_a_resize(backend):
     assert_conforms(backend, accumulator(), [*STEPS, [np.ones(1, np.float32)], *STEPS])
 
 
+def test_reads_keep_their_shape_when_a_larger_value_is_assigned(backend):
+    wide = [np.ones((3, 4), np.float32)]
+    assert_conforms(backend, accumulator(), [*STEPS, wide, wide, wide, *STEPS])
+
+
 def test_interpreters_that_share_a_delegate_do_not_share_state():
     content, delegate = model_bytes(accumulator()), make_delegate("CpuAcc", STRICT)
     first, second = (oracle(content, experimental_delegates=[delegate]) for _ in range(2))
@@ -119,13 +124,16 @@ def test_a_variable_stays_with_tflite_if_a_loop_of_its_own_names_it():
     assert_matches(run_steps(delegated(content, options=EAGER), STEPS), run_steps(oracle(content), STEPS))
 
 
-def test_a_variable_that_follows_a_free_axis_stays_with_tflite():
+@pytest.mark.parametrize("first", [np.float32(0), START], ids=["scalar", "vector"])
+def test_a_variable_whose_reads_follow_a_free_axis_stays_with_tflite(first):
     main = Scope()
-    main.initialize(last=START)
+    main.initialize(last=first)
     values, handle = main.takes((4,), signature=(-1,)), main.handle("last")
-    old = main.read(handle, values)
+    old = main.read(handle, main.constant(np.float32(0)))  # TfLite takes rank 0 for an unknown shape
     main.assign(handle, values)
-    assert_refused(main.model(old), "its variable stays with TfLite")
+    content, steps = model_bytes(main.model(old)), [[START], [START[:2]], [START]]
+    assert_refused(content, "its variable stays with TfLite")
+    assert_matches(run_steps(delegated(content), steps), run_steps(oracle(content), steps))
 
 
 def test_a_failed_inference_leaves_the_state_alone(backend):
