@@ -27,13 +27,13 @@ from litekiln.graph.errors import (
 from litekiln.kernels.host import CData, address_of, keep_forever, require_executable_memory
 from litekiln.options import Options, idle_options, parse_options
 from litekiln.partitioning.backends import Backends
-from litekiln.partitioning.claim import Claim, decide
+from litekiln.partitioning.claim import Claim, Subgraph, decide
 from litekiln.partitioning.partition import Partition
 from litekiln.partitioning.variables import with_variables
 from litekiln.tflite.abi import constants, ffi
 from litekiln.tflite.context import Context, find_stride, read_fragment, report_error
 from litekiln.tflite.fast_invoke import Dispatcher, node_functions
-from litekiln.tflite.offers import Offer
+from litekiln.tflite.offers import Identity, Offer, Preview
 from litekiln.tflite.repeated_offers import FirstOffer, FirstOffers
 
 _logger = logging.getLogger("litekiln")
@@ -98,8 +98,8 @@ class Plugin:
         self._delegate.flags = constants.ALLOW_DYNAMIC_TENSORS
         self.address = address_of(self._delegate)
         self._handovers: dict[CData, Handover] = {}  # by the subgraph's TfLiteContext
-        # By the address of a context that is yet to be offered: the claim that runs its nodes already.
-        self._absorbed = weakref.WeakValueDictionary[int, Claim]()
+        # For a subgraph that is yet to be offered: the claim that runs its nodes already.
+        self._absorbed = weakref.WeakValueDictionary[Identity, Claim]()
         self._partition_numbers = itertools.count()
         self._first_offers = FirstOffers()
         self._is_usable = True
@@ -115,12 +115,13 @@ class Plugin:
             return
         try:
             context = Context(subgraph, find_stride(subgraph))
-            if self._absorbed.pop(context.address, None):  # it never runs by itself, so nothing is compiled
-                self._report(Claim(context.read()))
-                return
             first_offer = self._first_offers.recall(context.address, context.was_delegated)
             context.first_shapes = first_offer.shapes
-            claim = self._answer(context)
+            offer = Offer(context, self._decide)
+            if self._absorbed.pop(offer.identity, None):  # it never runs by itself, so nothing is compiled
+                self._report(Claim(offer.subgraph))
+                return
+            claim = self._answer(offer)
         except Exception as error:
             if self.options.disable_tflite_runtime_fallback:
                 raise
@@ -133,16 +134,16 @@ class Plugin:
         finally:
             del self._handovers[subgraph]
 
-    def _answer(self, context: Context) -> Claim:
+    def _decide(self, subgraph: Subgraph, preview: Preview) -> Claim:
         compiles_each_shape = self._backends.for_free_sizes() is None
-        offer = Offer(
-            context, lambda subgraph, preview: decide(subgraph, self.options, preview, compiles_each_shape)
-        )
+        return decide(subgraph, self.options, preview, compiles_each_shape)
+
+    def _answer(self, offer: Offer) -> Claim:
         claim = offer.claim()
         absorbed, needed = offer.callees(claim)
         self._absorbed.update(dict.fromkeys(absorbed, claim))
-        for address in needed:
-            self._absorbed.pop(address, None)
+        for identity in needed:
+            self._absorbed.pop(identity, None)
         return claim
 
     def add_partition(self, subgraph: CData, params: CData) -> Partition:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from litekiln.graph.errors import UnsupportedError
@@ -21,6 +21,7 @@ from litekiln.partitioning.variables import (
 from litekiln.tflite.context import Context
 from litekiln.tflite.subgraphs import Subgraphs
 
+Identity = tuple[int, Hashable]  # of a subgraph, from one offer to another
 Preview = Callable[[Sequence[int]], list[Fragment]]
 
 
@@ -32,34 +33,35 @@ class Offer:
 
     def __init__(self, context: Context, decide: Callable[[Subgraph, Preview], Claim]) -> None:
         self._context, self._decide = context, decide
-        self._subgraph = context.read()
-        self._others = Subgraphs(context, self._subgraph)
+        self.subgraph = context.read()
+        self.identity = _identity(context, self.subgraph)
+        self._others = Subgraphs(context, self.subgraph)
 
     def claim(self) -> Claim:
-        homes = _homes(self._context, self._subgraph)
+        homes = _homes(self._context, self.subgraph)
         initializer = self._initializer()
         if initializer and not homes:
             with contextlib.suppress(UnsupportedError):
                 return self._claim_with_variables(initializer)
-        return self._link_and_decide(self._context, self._subgraph, homes, initializer)[1]
+        return self._link_and_decide(self._context, self.subgraph, homes, initializer)[1]
 
-    def callees(self, claim: Claim) -> tuple[set[int], set[int]]:
-        """The addresses of the contexts that only the claimed nodes run, and of those that TfLite does."""
+    def callees(self, claim: Claim) -> tuple[set[Identity], set[Identity]]:
+        """The subgraphs that only the claimed nodes run, and those that TfLite must still run."""
         absorbed = self._others.reached_from(claim.subgraph, claim.nodes)
         needed = self._others.reached_from(claim.subgraph, list(claim.refusals))
         if absorbed and self._others.file:
-            needed |= self._others.file.entry_points()
-        return self._addresses(absorbed - needed), self._addresses(needed)
+            absorbed -= self._others.file.entry_points()
+        return self._identities(absorbed - needed), self._identities(needed)
 
-    def _addresses(self, numbers: set[int]) -> set[int]:
-        addresses = set()
+    def _identities(self, numbers: set[int]) -> set[Identity]:
+        identities = set()
         for number in numbers:
             with contextlib.suppress(UnsupportedError), self._context.other(number) as context:
-                addresses.add(context.address)
-        return addresses
+                identities.add(_identity(context, self._others.read(number)))
+        return identities
 
     def _initializer(self) -> Initializer | None:
-        for operator in self._subgraph.graph.operators:
+        for operator in self.subgraph.graph.operators:
             if (number := initializer_number(operator)) is not None:
                 with contextlib.suppress(UnsupportedError):
                     return read_initializer(number, self._others.read)
@@ -144,3 +146,8 @@ def _homes(context: Context, subgraph: Subgraph) -> dict[str, int]:
         for index, tensor in tensors
         if tensor.name.startswith(VARIABLE_PREFIX) and context.is_added(index)
     }
+
+
+def _identity(context: Context, subgraph: Subgraph) -> Identity:
+    """A freed interpreter's address may be used again, so the wiring counts too."""
+    return context.address, tuple((one.code, one.inputs) for one in subgraph.graph.operators)

@@ -72,6 +72,13 @@ def test_interpreters_that_share_a_delegate_do_not_share_state():
     assert_matches(run_steps(first, STEPS), run_steps(second, STEPS))
 
 
+@pytest.mark.parametrize("code", ["VAR_HANDLE", "READ_VARIABLE"])
+def test_excluding_an_operator_leaves_the_variable_to_tflite(code):
+    content, options = model_bytes(accumulator()), EAGER | {"exclude-operators": code}
+    assert "ASSIGN_VARIABLE" in dict(refusals(content, options))
+    assert_matches(run_steps(delegated(content, options=options), STEPS), run_steps(oracle(content), STEPS))
+
+
 def test_signatures_share_state(backend):
     assert_same_in_turn(two_signatures(), "10011", backend, STRICT)
 
