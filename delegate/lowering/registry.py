@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import runpy
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -64,6 +63,8 @@ def is_user_defined(operator: Operator) -> bool:
 
 def run_operator_file(path: Path) -> None:
     """Run a Python file for the operators that it defines. No bytecode is kept, so an edit always counts."""
+    import runpy  # few processes need it, and every one would pay for it
+
     try:
         runpy.run_path(str(path))
     except Exception as error:

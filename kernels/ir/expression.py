@@ -401,6 +401,10 @@ def _simplify_with_constant(op: Op, value: Expr, number: int) -> Expr | None:
         return value + -number
     if op is Op.ADD and value.op is Op.ADD and value.args[1].is_constant:
         return value.args[0] + int(value.args[1].detail + number)
+    if op is Op.LESS and value.op is Op.ADD and value.args[1].is_constant:
+        moved, (least, greatest) = number - value.args[1].detail, value.dtype.limits
+        if value.bounds != (least, greatest) and least <= moved <= greatest:  # neither side wraps around
+            return value.args[0] < int(moved)
     if op in (Op.FLOOR_DIVIDE, Op.MODULO):
         return _simplify_division(op, value, number)
     return None

@@ -148,8 +148,8 @@ def _can_inline(producer: Map, readers: list[Primitive]) -> bool:
     room = LARGEST_EXPRESSION - _size(producer)
     return not (rounds_on_store or has_check(producer)) and all(
         producer.output not in reader.whole_reads
-        and reads_of(reader, producer.output)
         and _size(reader) <= room
+        and reads_of(reader, producer.output)
         for reader in readers
     )
 

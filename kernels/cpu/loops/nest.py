@@ -103,10 +103,14 @@ def _find_cut(nest: Nest) -> tuple[Expr, int] | None:
         cuttable.remove(nest.outer[-1])
     tests = [part for part in reversed(walk(*nest.roots)) if part.op in TESTS and part.args[0].dtype is INT32]
     # A pad's comparisons settle the clamps of its load too, which on their own would cut one element off.
-    for part in sorted(tests, key=lambda test: test.op not in COMPARISONS):
-        change = where_test_changes(part)
-        if change is not None and change[0] in cuttable:
-            return change
+    comparisons = [test for test in tests if test.op in COMPARISONS]
+    for group in (comparisons, [test for test in tests if test.op not in COMPARISONS]):
+        changes = [change for change in map(where_test_changes, group) if change and change[0] in cuttable]
+        if changes:
+            index, _ = changes[0]
+            # Halving a long concatenation rewrites far fewer nodes than taking its parts off one by one.
+            places = sorted(at for along, at in changes if along is index)
+            return index, places[len(places) // 2]
     return None
 
 
