@@ -6,11 +6,12 @@ Whatever goes wrong here, the partition can still be compiled for the shape at h
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+from blake3 import blake3
 
 from litekiln.graph.errors import UnsupportedError
 from litekiln.graph.model import ABSENT
@@ -147,7 +148,7 @@ class Generalizer:
         guards = dict(pattern.sizes.guards)  # before a back end adds its own
         arguments = (*lowering.arguments, *written)
         parts = (self._source.digest(lowering), lowering.fingerprints, arguments, pattern.description())
-        stem = hashlib.sha256(repr((*parts, list(guards))).encode()).hexdigest()
+        stem = blake3(repr((*parts, list(guards))).encode()).hexdigest()
         if stem in self._failed_keys:
             return None
         sizes = pattern.sizes_in(inputs)

@@ -6,7 +6,6 @@ code selects among those that there are, so TfLite comes here only if none will 
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+from blake3 import blake3
 
 from litekiln.graph.errors import BackendUnavailableError, ExecutionError, LayerValidationError
 from litekiln.kernels.cancellation import Cancelled, cancel_when, check_cancelled
@@ -24,7 +24,6 @@ from litekiln.partitioning.backends import Backends
 from litekiln.partitioning.claim import Claim, Fragment
 from litekiln.partitioning.history import Histories
 from litekiln.partitioning.source import PartitionSource
-from litekiln.partitioning.tuning_key import tuning_key
 from litekiln.partitioning.variant import Inputs, KnownInput, Variant
 from litekiln.tflite.context import Context
 from litekiln.tflite.fast_invoke import Dispatcher, FastPath, KnownTensor
@@ -191,11 +190,13 @@ class Partition:
         written = [tensor for tensor, output in outputs.items() if all(output.shape)]
         arguments, arrived = (*lowering.arguments, *written), tuple(inputs.values())
         inner = self.monitor.inner_tensors(lowering, written) if self.monitor else []
-        key = hashlib.sha256(
+        key = blake3(
             repr((self._source.digest(lowering), lowering.fingerprints, arguments, inner, arrived)).encode()
         ).hexdigest()
         lasting_key = None
         if self._options.gpu_tuning_file:
+            from litekiln.partitioning.tuning_key import tuning_key  # its hash is slow to import
+
             lasting_key = tuning_key(
                 self.claim.graph, self._source.nodes, (*lowering.inputs, *written), inner, arrived
             )

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 from collections.abc import Sequence
 
 import numpy as np
+from blake3 import blake3
 
 from litekiln.kernels.ir.buffer import Buffer
 from litekiln.kernels.ir.expression import Expr
@@ -25,7 +25,7 @@ def digest_primitives(
 
 
 def _hashed(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+    return blake3(data).hexdigest()
 
 
 class _Digest:
