@@ -106,8 +106,10 @@ def unseen(arguments: argparse.Namespace) -> None:
             [ours.invoke, specialised.invoke], seconds=arguments.seconds / _SPECIALISED_SIZES
         )
         ratios.append(general.median / fixed.median)
+    ours_total, stock_total = totals
     print(
-        f"{arguments.model.stem}: {totals[1] / totals[0]:.2f}x as fast as stock over {len(others)} new sizes; "
+        f"{arguments.model.stem}: {stock_total / ours_total:.2f}x as fast as stock "
+        f"over {len(others)} new sizes; "
         f"the general program takes {statistics.mean(ratios):.2f}x the specialised one's time, "
         f"and at worst {max(ratios):.2f}x"
     )

@@ -16,6 +16,7 @@ from litekiln.lowering.graph_lowering import Lowering
 from litekiln.lowering.limits import MAX_NODES, UNSTEADY_SHAPE
 from litekiln.lowering.registry import DEFINITIONS, is_user_defined
 from litekiln.options import Options
+from litekiln.partitioning.resize_trials import fail_when_resized
 
 # Stand-ins for the free axes of a model whose stored shapes are placeholders at which it cannot run.
 TRIAL_SIZES = (256, 4096)
@@ -134,6 +135,7 @@ def _leave_unsteady_shapes(claim: Claim, options: Options) -> None:
     for shapes in filter(None, (_trial_shapes(graph, TRIAL_SIZES[0]), _larger_batch(graph))):
         reasons = _try_nodes(claim.subgraph, options, shapes).refusals
         claim.refusals |= {node: reasons[node] for node in rigid if UNSTEADY_SHAPE in reasons.get(node, "")}
+    claim.refusals |= fail_when_resized(graph, claim.subgraph.order, set(claim.nodes))
 
 
 def _larger_batch(graph: Graph) -> dict[int, Shape]:

@@ -201,7 +201,7 @@ def test_a_loop_that_stays_with_tflite_still_works(step, reason):
     assert_matches(run_steps(delegated(content), steps), run_steps(stock(content), steps))
 
 
-@pytest.mark.parametrize("signature", [(-1, 1), (1, -1)])
+@pytest.mark.parametrize("signature", [(-1, 1), (1, -1), None])
 def test_branches_that_agree_only_at_placeholder_sizes_stay_with_tflite(signature):
     main = Scope()
     results = main.branch(
