@@ -14,10 +14,13 @@ from typing import NamedTuple
 from blake3 import blake3
 
 from litekiln.graph.errors import UnsupportedError
+from litekiln.graph.extents import FreeSizes, greatest, least
 from litekiln.graph.model import ABSENT
 from litekiln.kernels.backend import Backend, Program
 from litekiln.kernels.cache import Artifact, Cache
 from litekiln.kernels.cancellation import check_cancelled
+from litekiln.kernels.ir.primitives import Computation
+from litekiln.kernels.ir.specialise import Specialiser
 from litekiln.lowering.graph_lowering import Lowering
 from litekiln.partitioning.history import History, Part, Place
 from litekiln.partitioning.pattern import Pattern
@@ -144,7 +147,7 @@ class Generalizer:
     ) -> tuple[Program, str] | None:
         """The first program that takes the inputs, and its key. One from the cache may refuse them."""
         pattern, lowering, _, written = general
-        computation = replace(lowering.computation(written), sizes=pattern.sizes)
+        computation = _with_sizes(lowering.computation(written), pattern.sizes)
         guards = dict(pattern.sizes.guards)  # before a back end adds its own
         arguments = (*lowering.arguments, *written)
         parts = (self._source.digest(lowering), lowering.fingerprints, arguments, pattern.description())
@@ -191,6 +194,15 @@ class Generalizer:
     def _source_of(self, place: Place) -> Source:
         element_bytes = 0 if place.part is Part.AXIS else self._graph.tensors[place.tensor].info.dtype.size
         return Source(place.tensor * self._stride, place.position, element_bytes)
+
+
+def _with_sizes(computation: Computation, sizes: FreeSizes) -> Computation:
+    """An extent that the guards fix, such as (s + 1) // 2, becomes a number, as channels must be."""
+    if all(atom.least < atom.greatest for atom in sizes.atoms):
+        return replace(computation, sizes=sizes)
+    settled = Specialiser(lambda extent: least(extent) if least(extent) == greatest(extent) else extent)
+    tables = {settled(buffer): values for buffer, values in computation.tables.items()}
+    return replace(settled(computation), sizes=sizes, tables=tables)
 
 
 @contextlib.contextmanager

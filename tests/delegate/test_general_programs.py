@@ -7,7 +7,7 @@ from litekiln.graph.tensor import DType, TensorInfo
 from litekiln.kernels.cpu import compiler
 from litekiln.kernels.cpu.backend import CpuBackend
 from litekiln.plugin import observe
-from tests.delegate.models import integers, left_to_tflite, quantized_network, split_network, start
+from tests.delegate.models import convolve, integers, left_to_tflite, quantized_network, split_network, start
 from tests.delegate.programs import Scope
 from tests.delegate.test_claims import behind_where
 from tests.delegate.test_control_flow import noise, recurrence
@@ -109,6 +109,15 @@ def test_the_groups_of_a_convolution_stay_fixed(code, filter_shape):
     subject = Subject(builder.finish([builder.add(code, operands)]), tolerance="sum")
     subject.run((1, 5, 5, 8), (1, 6, 7, 8))
     assert subject.free_size_counts() == [0, 3]
+
+
+def test_channels_that_a_free_size_gives_stay_fixed():
+    builder, x = start((1, 5, 5, 4), (1, -1, -1, -1))
+    zeros = integers(0, 0, 0, 0)
+    halved = builder.add("STRIDED_SLICE", [x, zeros, zeros, integers(1, 1, 1, 2)], end_mask=15)
+    subject = Subject(builder.finish([convolve(builder, halved)]), tolerance="sum")
+    subject.run((1, 5, 5, 4), (1, 6, 7, 4))
+    assert not subject.run((1, 9, 6, 3))
 
 
 def test_fixed_rows_of_a_slice_that_a_free_size_bounds():
