@@ -1,6 +1,7 @@
 """Gives a sample other input shapes to run at, with the oracle's values for each."""
 
 import contextlib
+import math
 from dataclasses import replace
 
 from litekiln.graph.errors import LayerValidationError, UnsupportedError
@@ -67,6 +68,7 @@ def _shapes_at(sample, sizes, largest):
     for index in sample.inputs:
         shape = graph.tensors[index].info.shape
         shapes[index] = tuple(sizes.get((axis - len(shape), old), old) for axis, old in enumerate(shape))
+        insist(math.prod(shapes[index]) <= 3 * largest)
     lowering = Lowering(graph, shapes)
     shapes = lowering.shapes
     for position, operator in enumerate(graph.operators):
