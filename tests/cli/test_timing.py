@@ -22,12 +22,12 @@ def test_a_profile_names_workloads_by_their_nodes(litekiln, backend):
     assert traced == {"partition 0", *(workload["name"] for workload in workloads)}
 
 
-def test_a_profile_counts_each_round_of_a_loop(litekiln):
-    workloads = litekiln("profile", loop(5), *BRIEFLY, "--json").json["workloads"]
-    assert {workload["name"].split(":")[0]: workload["calls"] for workload in workloads} == {
-        "LESS": 6,
-        "ADD": 5,
-    }
+@pytest.mark.parametrize(
+    ("flags", "calls"), [((), {"WHILE": 1}), (("--exclude-operators", "WHILE"), {"LESS": 6, "ADD": 5})]
+)
+def test_a_profile_counts_a_claimed_loop_once_and_each_round_of_tflites(litekiln, flags, calls):
+    workloads = litekiln("profile", loop(5), *BRIEFLY, *flags, "--json").json["workloads"]
+    assert {workload["name"].split(":")[0]: workload["calls"] for workload in workloads} == calls
 
 
 def test_a_printed_profile_accounts_for_tflites_nodes(litekiln):

@@ -8,6 +8,7 @@ from litekiln.kernels.cpu import compiler
 from litekiln.kernels.cpu.backend import CpuBackend
 from litekiln.plugin import observe
 from tests.delegate.models import convolve, integers, left_to_tflite, quantized_network, split_network, start
+from tests.delegate.operators.layers import Layers
 from tests.delegate.programs import Scope
 from tests.delegate.test_claims import behind_where
 from tests.delegate.test_control_flow import noise, recurrence
@@ -118,6 +119,19 @@ def test_channels_that_a_free_size_gives_stay_fixed():
     subject = Subject(builder.finish([convolve(builder, halved)]), tolerance="sum")
     subject.run((1, 5, 5, 4), (1, 6, 7, 4))
     assert not subject.run((1, 9, 6, 3))
+
+
+def test_a_quantized_product_of_any_depth():
+    def shapes(depth):
+        return [(1, depth, 130), (1, depth, 64)]
+
+    layers = Layers("int16")
+    left, right = shapes(5)
+    operands = [layers.input(left), layers.input(right)]
+    layers.add("BATCH_MATMUL", operands, adj_x=True, adj_y=False)
+    subject = Subject(layers.graph())
+    subject.run(shapes(5), [(10, 1, 130), (10, 1, 64)], shapes(7))
+    assert subject.free_size_counts()[-1] > 0
 
 
 def test_fixed_rows_of_a_slice_that_a_free_size_bounds():

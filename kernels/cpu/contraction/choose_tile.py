@@ -14,7 +14,7 @@ _MOST_PLANES = 12
 _MOST_PIXELS = 24
 _MOST_FREE_PIXELS = 8
 TYPICAL_WIDTH = 120  # pixels; nearly every tile divides it
-# Finishing a tile, fitted to the timings of pointwise int8 layers on a Zen 5.
+# Estimates for finishing a tile. They were chosen on a Zen 5.
 _CYCLES_PER_SUM = 0.5
 _CYCLES_PER_STORE = 0.7
 _CYCLES_PER_TILE = 12

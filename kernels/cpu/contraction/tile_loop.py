@@ -95,7 +95,8 @@ def _unit_offsets(
     convolution: Convolution, weight_format: WeightFormat, packed: Packed | None, group: int
 ) -> Array:
     """[stored units, 3]: where the inputs of each are, in bytes, planes and rows."""
-    places = weight_format.groups[group].places(convolution.source.block) * [convolution.element_bytes, 1, 1]
+    block = int(convolution.source.block)  # a table is for one number of channels, so this leaves a guard
+    places = weight_format.groups[group].places(block) * [convolution.element_bytes, 1, 1]
     rounds = np.resize(places, (weight_format.unit_count // weight_format.span, weight_format.span, 3))
     return (rounds if packed is None else rounds[packed.index.sources]).reshape(-1, 3)
 

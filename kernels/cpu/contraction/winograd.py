@@ -22,7 +22,7 @@ from litekiln.kernels.llvm.values import Value
 
 Weighted = Callable[[Sequence[tuple[float, Value]]], Value]  # emits a linear combination
 
-# The cost model is fitted to timings on a Zen 5.
+# The costs are estimates, chosen on a Zen 5.
 _STREAMED_BYTES_PER_CYCLE = 5  # the rate of weights that are beyond the second-level cache
 _CACHED_WEIGHT_BYTES = 2**19
 _TRANSFORM_CYCLES = 2.5  # for each vector of a patch

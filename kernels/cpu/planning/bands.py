@@ -22,7 +22,7 @@ from litekiln.kernels.passes.regions import RowWindow, rows_needed
 
 _LONGEST_CHAIN = 16
 _FEWEST_BANDS = 3
-# The costs are in cycles, and are fitted to the timings of vision models at several sizes on a Zen 3.
+# Estimates in cycles, checked against the timings of vision models at several sizes on a Zen 3.
 _FAR_CYCLES_PER_BYTE = 0.02  # what prefetching leaves unhidden, from the last level of cache
 _MEMORY_CYCLES_PER_BYTE = 0.12
 _SLIDE_CYCLES_PER_BYTE = 0.04

@@ -13,7 +13,7 @@ from litekiln.kernels.ir.costs import multiplies
 from litekiln.kernels.ir.primitives import Contract, Primitive, Reduce, Scatter
 from litekiln.kernels.ir.traversal import walk
 
-# Fitted to the profiles of vision models on a Zen 5. Most nodes of an expression are address arithmetic.
+# Estimates, chosen on a Zen 5. Most nodes of an expression are address arithmetic.
 _CYCLES_PER_VECTOR = 2
 _CYCLES_PER_NODE = 1 / 8
 
