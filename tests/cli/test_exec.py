@@ -48,7 +48,7 @@ subprocess.run([sys.executable, "-c", "import sitecustomize; print(sitecustomize
 
 
 @pytest.fixture
-def execute(tmp_path):
+def execute(tmp_path, tmp_path_factory):
     files = {
         "app.py": APP,
         "neighbour.py": "",
@@ -59,19 +59,20 @@ def execute(tmp_path):
         "bin/wrapper": '#!/bin/sh\nexec python "$@"',
         "site/sitecustomize.py": "OWNER = 'the user'",
     }
-    for folder in ("bin", "site", "temporary", "detector"):
+    for folder in ("bin", "site", "detector"):
         (tmp_path / folder).mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     (tmp_path / "m.tflite").write_bytes(model_bytes(chain("NEG")))
-    folders = {"PATH": "bin", "PYTHONPATH": "site", "TMPDIR": "temporary"}
-    environment = os.environ | {variable: str(tmp_path / folder) for variable, folder in folders.items()}
+    temporary = tmp_path_factory.mktemp("tmp")  # the fork server's socket needs a short path
+    folders = {"PATH": tmp_path / "bin", "PYTHONPATH": tmp_path / "site", "TMPDIR": temporary}
+    environment = os.environ | {variable: str(folder) for variable, folder in folders.items()}
 
     def run(*words):
         command = [sys.executable, "-m", "litekiln.cli", "exec", "--backends", "CpuRef", *words]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert not list((tmp_path / "temporary").iterdir())
+        assert not list(temporary.iterdir())
         return done
 
     return run
