@@ -8,6 +8,7 @@ import pytest
 
 from litekiln.graph.model import Model
 from litekiln.graph.writer import write_model
+from litekiln.lowering.registry import is_user_defined
 from litekiln.plugin import observe
 from tests.support.case import Case
 from tests.support.dynamic_range import with_asymmetric_inputs
@@ -56,7 +57,9 @@ def assert_conforms(backend, model, steps=None, *, limits=None, expected=None, u
     if unclaimed:
         found = refusals(content, EAGER | (options or {}))
         assert sorted(code for code, _ in found) == sorted(unclaimed), found
-    if (directory := os.environ.get("LITEKILN_TEST_RECORD")) and not options:
+    operators = [operator for graph in _graphs(model) for operator in graph.operators]
+    is_replayable = not options and not any(map(is_user_defined, operators))
+    if (directory := os.environ.get("LITEKILN_TEST_RECORD")) and is_replayable:
         case.save(Path(directory))
     case.check(backend, options)
 
