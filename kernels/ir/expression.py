@@ -435,7 +435,7 @@ def _simplify_with_sizes(op: Op, args: tuple[Expr, ...]) -> Expr | None:
         return constant(_SIZE_OPERATIONS[op](left.detail, right.detail), INT32)
     if op in (Op.FLOOR_DIVIDE, Op.MODULO) and right.op is Op.SIZE:
         return _simplify_division(op, left, right.detail)
-    if op not in (Op.LESS, Op.LESS_EQUAL, Op.MINIMUM, Op.MAXIMUM):
+    if op not in (Op.LESS, Op.LESS_EQUAL, Op.MINIMUM, Op.MAXIMUM) or any(map(_may_have_wrapped, args)):
         return None
     least, greatest = difference_range(left, right)
     margin = 1 if op is Op.LESS else 0
@@ -444,6 +444,15 @@ def _simplify_with_sizes(op: Op, args: tuple[Expr, ...]) -> Expr | None:
     if extents.at_most(1 if op is Op.LESS_EQUAL else 0, least):
         return {Op.MINIMUM: right, Op.MAXIMUM: left}.get(op, constant(False, BOOL))
     return None
+
+
+def _is_data(value: Expr) -> bool:
+    return bool(value.uses & (USES_VARIABLE | USES_TOTAL))
+
+
+def _may_have_wrapped(value: Expr) -> bool:
+    """Arithmetic on data wraps around, and then its linear form says nothing of its order."""
+    return _is_data(value) and value.bounds == INT32.limits
 
 
 def difference_range(left: Expr, right: Expr | int = 0) -> tuple[int, int]:
@@ -465,12 +474,12 @@ def _term_range(term: Expr) -> tuple[int, int]:
         return 0, term.extent - 1
     if term.op is Op.MODULO:
         return 0, term.args[1].detail - 1
-    if term.op is Op.FLOOR_DIVIDE and not term.uses & USES_VARIABLE:
+    if term.op is Op.FLOOR_DIVIDE and not _is_data(term):
         least, greatest = difference_range(term.args[0])
         return least // term.args[1].detail, greatest // term.args[1].detail
     if term.op in (Op.MINIMUM, Op.MAXIMUM) and term.uses & USES_SIZE:
         # An operand that the data decides may have wrapped around.
-        ranges = [arg.bounds if arg.uses & USES_VARIABLE else difference_range(arg) for arg in term.args]
+        ranges = [arg.bounds if _is_data(arg) else difference_range(arg) for arg in term.args]
         (left_least, left_greatest), (right_least, right_greatest) = ranges
         choose = _SIZE_OPERATIONS[term.op]
         return choose(left_least, right_least), choose(left_greatest, right_greatest)
