@@ -446,13 +446,13 @@ def _simplify_with_sizes(op: Op, args: tuple[Expr, ...]) -> Expr | None:
     return None
 
 
-def _is_data(value: Expr) -> bool:
+def is_data(value: Expr) -> bool:
     return bool(value.uses & (USES_VARIABLE | USES_TOTAL))
 
 
 def _may_have_wrapped(value: Expr) -> bool:
     """Arithmetic on data wraps around, and then its linear form says nothing of its order."""
-    return _is_data(value) and value.bounds == INT32.limits
+    return is_data(value) and value.bounds == INT32.limits
 
 
 def difference_range(left: Expr, right: Expr | int = 0) -> tuple[int, int]:
@@ -474,12 +474,12 @@ def _term_range(term: Expr) -> tuple[int, int]:
         return 0, term.extent - 1
     if term.op is Op.MODULO:
         return 0, term.args[1].detail - 1
-    if term.op is Op.FLOOR_DIVIDE and not _is_data(term):
+    if term.op is Op.FLOOR_DIVIDE and not is_data(term):
         least, greatest = difference_range(term.args[0])
         return least // term.args[1].detail, greatest // term.args[1].detail
     if term.op in (Op.MINIMUM, Op.MAXIMUM) and term.uses & USES_SIZE:
         # An operand that the data decides may have wrapped around.
-        ranges = [arg.bounds if _is_data(arg) else difference_range(arg) for arg in term.args]
+        ranges = [arg.bounds if is_data(arg) else difference_range(arg) for arg in term.args]
         (left_least, left_greatest), (right_least, right_greatest) = ranges
         choose = _SIZE_OPERATIONS[term.op]
         return choose(left_least, right_least), choose(left_greatest, right_greatest)

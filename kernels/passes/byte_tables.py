@@ -8,7 +8,7 @@ import numpy as np
 
 from litekiln.graph.tensor import Array
 from litekiln.kernels.ir.evaluate import evaluate
-from litekiln.kernels.ir.expression import INT32, USES_CHECK, USES_TOTAL, USES_VARIABLE, Expr, clamp, constant
+from litekiln.kernels.ir.expression import INT32, USES_CHECK, Expr, clamp, constant, is_data
 from litekiln.kernels.ir.indexing import look_up
 from litekiln.kernels.ir.operations import Op
 from litekiln.kernels.ir.requantize import Rounding
@@ -18,8 +18,7 @@ _COSTS = {Op.CONSTANT: 0, Op.REQUANTIZE: 5, Op.MULTIPLY_HIGH: 6, Op.DIVIDE: 12, 
 
 
 def _is_narrow(value: Expr) -> bool:
-    is_data = value.uses & (USES_TOTAL | USES_VARIABLE)
-    return bool(is_data) and value.dtype is INT32 and value.bounds[1] - value.bounds[0] < 256
+    return is_data(value) and value.dtype is INT32 and value.bounds[1] - value.bounds[0] < 256
 
 
 def _every_value(source: Expr) -> Array:
