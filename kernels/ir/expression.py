@@ -520,7 +520,7 @@ def _simplify_division(op: Op, value: Expr, divisor: int) -> Expr | None:
     if divisor <= 0:
         raise ValueError(f"// and % take a positive divisor, not {divisor}")
     # An index that is made of axes and sizes lies in some buffer, so it cannot wrap around.
-    may_wrap = value.bounds == value.dtype.limits and value.uses & (USES_VARIABLE | USES_SIZE) != USES_SIZE
+    may_wrap = value.bounds == value.dtype.limits and (is_data(value) or not value.uses & USES_SIZE)
     if may_wrap or value.uses & USES_CHECK:
         return None
     terms, offset = linear_form(value)
